@@ -1,0 +1,1 @@
+"""Recipes and example scripts, installed as lightning_coll.examples."""

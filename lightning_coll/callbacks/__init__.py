@@ -1,0 +1,1 @@
+"""Reporting and policy on top of the strategy."""

@@ -1,0 +1,1 @@
+"""Layer 2: the machinery behind the strategy. Nothing here imports Lightning."""

@@ -1,0 +1,1 @@
+"""Sample order and random streams."""

@@ -1,0 +1,1 @@
+"""Gradient exchange and the sharded update."""

@@ -1,0 +1,1 @@
+"""Hang and failure detection, through the store."""

@@ -1,0 +1,1 @@
+"""Layer 0: what one process can know or do alone."""
