@@ -1,0 +1,1 @@
+"""Layer 1: backend differences, the control channel and the record of calls in flight."""
