@@ -1,0 +1,1 @@
+"""Every use of a private Lightning name. Each has a contract test in tests/contracts."""

@@ -1,0 +1,1 @@
+"""The strategy's concerns, one per module."""

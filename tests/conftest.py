@@ -1,0 +1,25 @@
+import os
+
+# Ranks are forked from this process: it must start neither a thread pool nor CUDA.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+
+import lightning.pytorch  # noqa: F401
+import pytest
+import torch._dynamo  # noqa: F401  every optimizer imports it, which would cost each forked rank a second
+
+
+@pytest.fixture(params=["gloo", "strict"])
+def backend(request):
+    """A test that takes this runs on each CPU backend; tests/gpu runs it again on NCCL."""
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test runs in its own folder and leaves the environment as it was."""
+    monkeypatch.chdir(tmp_path)
+    environment = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(environment)
