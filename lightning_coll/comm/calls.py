@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 
@@ -20,13 +20,14 @@ class Call(NamedTuple):
 
 _current: Call | None = None
 _entered = 0
-_waited_s = 0.0
+observers: list[Callable[[Call], Callable[[], None]]] = []
+"""Each is called when an outermost wait begins, and returns what to call when it ends."""
 
 
 class waiting:
     """Context manager around anything that blocks until ``ranks`` take part. The innermost one is reported."""
 
-    __slots__ = ("_call", "_outer")
+    __slots__ = ("_call", "_endings", "_outer")
 
     def __init__(self, operation: str, ranks: Sequence[int]) -> None:
         global _entered
@@ -36,12 +37,13 @@ class waiting:
     def __enter__(self) -> None:
         global _current
         self._outer, _current = _current, self._call
+        self._endings = [observe(self._call) for observe in observers] if self._outer is None else []
 
     def __exit__(self, *exception: object) -> None:
-        global _current, _waited_s
+        global _current
         _current = self._outer
-        if _current is None:
-            _waited_s += time.monotonic() - self._call.started
+        for end in self._endings:
+            end()
 
 
 def current() -> Call | None:
@@ -52,8 +54,3 @@ def current() -> Call | None:
 def entered() -> int:
     """How many waits this process has entered."""
     return _entered
-
-
-def waited_s() -> float:
-    """Host seconds spent in finished waits."""
-    return _waited_s
