@@ -3,20 +3,51 @@
 import os
 import sys
 import sysconfig
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from types import FrameType
 
-_LIBRARY_FOLDERS = (
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
-)
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NEVER_THE_USERS = (_PACKAGE, sysconfig.get_path("stdlib") + os.sep, "<")
+_FRAMEWORKS = ("torch", "lightning", "lightning_utilities", "torchmetrics", "hydra", "lightning_coll")
+_OWN, _INSTALLED, _LIBRARY = range(3)
 
 
 def user_line(frame: FrameType | None = None) -> str | None:
     """Return ``file.py:LINE`` for the innermost user frame at or above ``frame`` (default: the caller)."""
-    frame = frame or sys._getframe(1)
-    while frame is not None:
+    return user_line_among(outwards(frame or sys._getframe(1)))
+
+
+def user_line_among(stack: Iterable[tuple[FrameType, int]]) -> str | None:
+    """The same for frames and line numbers, innermost first.
+
+    Where the user's code is itself an installed package, the innermost package that is no framework stands in.
+    """
+    fallback = None
+    for frame, line in stack:
         path = frame.f_code.co_filename
-        if not (path.startswith((*_LIBRARY_FOLDERS, "<")) or f"{os.sep}site-packages{os.sep}" in path):
-            return f"{os.path.basename(path)}:{frame.f_lineno}"
+        origin = _origin(path)
+        if origin == _OWN:
+            return f"{os.path.basename(path)}:{line}"
+        if origin == _INSTALLED and fallback is None:
+            fallback = f"{os.path.basename(path)}:{line}"
+    return fallback
+
+
+def outwards(frame: FrameType | None) -> Iterator[tuple[FrameType, int]]:
+    """Each frame with its line number, from ``frame`` to the outermost."""
+    while frame is not None:
+        yield frame, frame.f_lineno
         frame = frame.f_back
-    return None
+
+
+@lru_cache(maxsize=4096)
+def _origin(path: str) -> int:
+    if path.startswith(f"{_PACKAGE}examples{os.sep}"):
+        return _OWN
+    for folder in ("site-packages", "dist-packages"):
+        _, installed, inside = path.rpartition(f"{os.sep}{folder}{os.sep}")
+        if installed:
+            return _LIBRARY if inside.partition(os.sep)[0] in _FRAMEWORKS else _INSTALLED
+    is_entry_point = os.path.dirname(path) == sysconfig.get_path("scripts") and not path.endswith(".py")
+    return _LIBRARY if is_entry_point or path.startswith(_NEVER_THE_USERS) else _OWN
