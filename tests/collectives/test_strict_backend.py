@@ -1,0 +1,141 @@
+import gc
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from lightning_coll.comm.backend import Wire, _all_gather, _reduce_scatter
+from tests.harness import run_ranks
+
+
+def _error(action):
+    try:
+        action()
+    except RuntimeError as error:
+        return str(error)
+    return "no error"
+
+
+def _mistakes():
+    from tests import strict_backend
+
+    dist.init_process_group("strict")
+    rank = dist.get_rank()
+    whole = torch.ones(4)
+    other_slice = whole.view(2, 2)[1 - rank]
+
+    def change_input():
+        sent = torch.ones(2)
+        work = dist.all_to_all_single(torch.empty(2), sent, async_op=True)
+        sent[0] = 5
+        work.wait()
+
+    def change_output():
+        x = torch.ones(2)
+        work = dist.all_reduce(x, async_op=True)
+        x.zero_()
+        work.wait()
+
+    def drop_handle():
+        dist.all_reduce(torch.ones(2), async_op=True)
+        gc.collect()
+        dist.barrier()
+
+    def never_wait():
+        work = dist.all_reduce(torch.ones(2), async_op=True)
+        try:
+            strict_backend.check_finished()
+        finally:
+            work.wait()
+
+    mistakes = {
+        "int16": lambda: dist.broadcast(torch.ones(2, dtype=torch.int16), 0),
+        "uint32": lambda: dist.all_reduce(torch.ones(2, dtype=torch.uint32)),
+        "bitwise": lambda: dist.all_reduce(torch.ones(2, dtype=torch.int32), dist.ReduceOp.BOR),
+        "mean of bool": lambda: dist.all_reduce(torch.ones(2, dtype=torch.bool), dist.ReduceOp.AVG),
+        "strided": lambda: dist.all_reduce(whole[::2]),
+        "gather from another slice": lambda: _all_gather(whole, other_slice),
+        "scatter to another slice": lambda: _reduce_scatter(other_slice, whole),
+        "wrong length": lambda: _reduce_scatter(torch.ones(3), whole),
+        "all_to_all in place": lambda: dist.all_to_all_single(whole, whole),
+        "changed input": change_input,
+        "changed output": change_output,
+        "dropped handle": drop_handle,
+        "never waited": never_wait,
+    }
+    return {name: _error(action) for name, action in mistakes.items()}
+
+
+@pytest.fixture(scope="module")
+def errors():
+    return run_ranks(_mistakes, 2, backend="strict")
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("int16", "does not support torch.int16"),
+        ("uint32", "does not support torch.uint32"),
+        ("bitwise", "BOR"),
+        ("mean of bool", "AVG"),
+        ("strided", "must be contiguous"),
+        ("gather from another slice", "own slice"),
+        ("scatter to another slice", "own slice"),
+        ("wrong length", "2 times the part's length"),
+        ("all_to_all in place", "separate buffers"),
+        ("changed input", "all_to_all changed before wait()"),
+        ("changed output", "all_reduce changed before wait()"),
+        ("dropped handle", "dropped before wait(): ['all_reduce']"),
+        ("never waited", "never waited for: ['all_reduce']"),
+    ],
+)
+def test_it_catches(errors, mistake, message):
+    assert all(message in on_rank[mistake] for on_rank in errors), errors[0][mistake]
+
+
+def _right_uses():
+    from tests import strict_backend
+
+    dist.init_process_group("strict")
+    rank, wire, seen = dist.get_rank(), Wire(dist.group.WORLD), {}
+    assert not wire.is_gloo
+    calls = {
+        "all_reduce": lambda x: wire.all_reduce(x, ""),
+        "broadcast": lambda x: wire.broadcast(x, 1, ""),
+        "all_gather": lambda x: wire.all_gather(x, ""),
+        "reduce_scatter": lambda x: wire.reduce_scatter(x, ""),
+        "all_to_all": lambda x: wire.all_to_all(x, x.clone(), ""),
+    }
+    for name, call in calls.items():
+        x = torch.tensor([1.0, 2.0]) + 10 * rank
+        transfer = call(x)
+        poisoned = x.isnan().tolist()
+        transfer.wait()
+        seen[name] = poisoned, x.tolist()
+
+    x = torch.tensor([torch.nan if rank else 1.0])
+    dist.all_reduce(x, dist.ReduceOp.MAX)
+    objects = [None, None]
+    dist.all_gather_object(objects, "x" * (rank + 1), group=dist.new_group([0, 1]))
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), find_unused_parameters=True)
+    for _ in range(3):
+        model.zero_grad()
+        model(torch.tensor([2.0 + 2 * rank])).backward()
+    strict_backend.check_finished()
+    return seen | {"max": x.item(), "objects": objects, "ddp": model.module.weight.grad.item()}
+
+
+def test_outputs_are_poison_until_wait_and_right_afterwards():
+    first, second = run_ranks(_right_uses, 2, backend="strict")
+    assert first == {
+        "all_reduce": ([True, True], [12, 14]),
+        "broadcast": ([True, True], [11, 12]),
+        "all_gather": ([False, True], [1, 12]),
+        "reduce_scatter": ([True, False], [12, 2]),
+        "all_to_all": ([True, True], [1, 11]),
+        "max": 1,
+        "objects": ["x", "xx"],
+        "ddp": 3,
+    }
+    assert second["broadcast"] == ([False, False], [11, 12])
+    assert second["reduce_scatter"] == ([False, True], [11, 14])
