@@ -1,21 +1,64 @@
 """The process group and the named groups."""
 
+import os
 from collections.abc import Callable
 
 import torch.distributed as dist
+from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from lightning_coll.comm.backend import Wire
 from lightning_coll.comm.control import ControlChannel
+from lightning_coll.comm.groups import groups
+from lightning_coll.comm.startup import close_world, open_world
+from lightning_coll.errors import ConfigError
+from lightning_coll.local.placement import LAYOUT_VARIABLE, joined
 from lightning_coll.strategy.parts.part import Part
 
 
 class Connection(Part):
-    """The process group and the named groups."""
+    """The process group and the named groups. They belong to the process, so they outlast a run and serve the next."""
 
-    control: ControlChannel
-    wire: Wire
+    @property
+    def control(self) -> ControlChannel:
+        """The world's control channel."""
+        return groups.world.control
 
-    def connect(self, init_process_group: Callable[[], None]) -> None:
-        init_process_group()
-        self.wire = Wire(dist.group.WORLD)
-        self.control = ControlChannel(self.wire.ranks, dist.new_group(backend="gloo"))
+    @property
+    def wire(self) -> Wire:
+        """The world's data channel."""
+        return groups.world.wire
+
+    def configure_launcher(self) -> None:
+        if self.options.start_method == "popen":  # under the others this process is no rank, only their parent
+            self._export_layout()
+
+    def connect(self, setup_environment: Callable[[], None]) -> None:
+        """Run Lightning's ``setup_environment``, with the process group made here, and create the groups."""
+        self._export_layout()
+        if groups.inherited:
+            close_world()
+        self.strategy.patches.wrap(self.strategy, "setup_distributed", self._setup_distributed)
+        setup_environment()
+        joined.device = self.strategy.root_device
+        groups.attach(self.strategy.supervision.group_timeout())
+        self.control.vote(f"CollStrategy(groups={self.options.groups})")
+        groups.create_groups(self.options.groups or {})
+
+    def _setup_distributed(self, setup_distributed: Callable[[], None]) -> None:
+        strategy, environment = self.strategy, self.strategy.cluster_environment
+        assert environment is not None
+        rank, size, device = strategy.global_rank, strategy.world_size, strategy.root_device
+        if not dist.is_initialized():
+            backend = strategy.process_group_backend or dist.get_default_backend_for_device(device)
+            meeting = environment.main_address, environment.main_port
+            open_world(backend, rank, size, meeting, device, strategy.supervision.group_timeout())
+        elif (dist.get_rank(), dist.get_world_size()) != (rank, size):
+            raise ConfigError(
+                f"This process is already rank {dist.get_rank()} of {dist.get_world_size()}, but the Trainer would "
+                f"make it rank {rank} of {size}. Use the same devices and num_nodes throughout one script."
+            )
+        setup_distributed()
+
+    def _export_layout(self) -> None:
+        if isinstance(self.strategy.cluster_environment, LightningEnvironment):
+            os.environ[LAYOUT_VARIABLE] = f"{self.strategy.num_nodes}x{self.strategy.num_processes}"

@@ -1,0 +1,289 @@
+"""Named groups of ranks, each with a data channel and a control channel."""
+
+import operator
+import os
+import socket
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from lightning_coll.comm.backend import Wire
+from lightning_coll.comm.calls import waiting
+from lightning_coll.comm.control import ControlChannel
+from lightning_coll.errors import GroupError
+from lightning_coll.local.placement import joined, read_placement
+from lightning_coll.ranks import get_device, get_global_rank, get_world_size
+
+BUILT_IN = ("world", "host", "leaders")
+
+
+class _Channels(NamedTuple):
+    wire: Wire
+    control: ControlChannel
+
+
+class Group:
+    """Some of the job's ranks. Every rank holds this object; only members can communicate through it."""
+
+    def __init__(self, name: str, ranks: Iterable[int], channels: _Channels | None, device: torch.device) -> None:
+        self.name = name
+        self.ranks = tuple(ranks)
+        """The members' global ranks, ascending. This is also their order within the group."""
+        self.size = len(self.ranks)
+        self.is_member = channels is not None
+        self.device = device
+        """Where the backend needs its buffers."""
+        self._channels = channels
+        self._destroyed = False
+        self._pid = os.getpid()
+
+    def __repr__(self) -> str:
+        return f"Group({self.name!r}, {list(self.ranks)})"
+
+    def __contains__(self, global_rank: int) -> bool:
+        return global_rank in self.ranks
+
+    @property
+    def rank(self) -> int:
+        """This process's rank within the group."""
+        return self.wire.rank
+
+    @property
+    def process_group(self) -> dist.ProcessGroup | None:
+        """The group to pass to ``torch.distributed``. None in a lone process that has not called ``init``."""
+        return self.wire.process_group
+
+    @property
+    def wire(self) -> Wire:
+        return self._usable().wire
+
+    @property
+    def control(self) -> ControlChannel:
+        return self._usable().control
+
+    def _usable(self) -> _Channels:
+        if self._destroyed:
+            problem = "which has been destroyed. Create it again on every rank."
+        elif self._channels is None:
+            problem = f"whose members are {list(self.ranks)}. Guard the call with `if group.is_member:`."
+        elif self._pid != os.getpid() and self.size > 1:
+            problem = "from a forked process, such as a DataLoader worker. Only the rank's own process can communicate."
+        else:
+            return self._channels
+        raise GroupError(f"Rank {get_global_rank()} used the group {self.name!r}, {problem}")
+
+
+class GroupManager:
+    """The groups of this process. Use the one instance, ``collectives.groups``.
+
+    Every rank, member or not, must call ``create``, ``create_groups``, ``destroy`` and ``destroy_all``, in one order.
+    """
+
+    def __init__(self) -> None:
+        self._groups: dict[str, Group] = {}
+        self._default: dist.ProcessGroup | None = None
+        self._timeout = dist.default_pg_timeout
+        self._pid = os.getpid()
+        self._inherited: list[object] = []
+
+    # Looking up: never collective
+
+    @property
+    def world(self) -> Group:
+        """All ranks."""
+        return self["world"]
+
+    @property
+    def host(self) -> Group:
+        """The ranks of this host."""
+        return self["host"]
+
+    @property
+    def leaders(self) -> Group:
+        """The first rank of each host."""
+        return self["leaders"]
+
+    def find(self, name: str) -> Group | None:
+        """The group of this name, or None."""
+        return self._current().get(name)
+
+    def __getitem__(self, name: str) -> Group:
+        group = self.find(name)
+        if group is None:
+            raise GroupError(
+                f"Rank {get_global_rank()} has no group named {name!r}: it was never created, or has been destroyed. "
+                f"There are {', '.join(map(repr, self._groups))}. Call groups.create on every rank."
+            )
+        return group
+
+    def __contains__(self, name: str) -> bool:
+        return self.find(name) is not None
+
+    def __iter__(self) -> Iterator[Group]:
+        return (self[name] for name in self.names())
+
+    def names(self) -> list[str]:
+        """The created groups, in order of creation, without the built-in ones."""
+        return [name for name in self._current() if name not in BUILT_IN]
+
+    def group_info(self) -> dict[str, list[int]]:
+        """The created groups as plain data, from which ``create_groups`` rebuilds them."""
+        return {group.name: list(group.ranks) for group in self}
+
+    # Creating and destroying: on every rank
+
+    def create(self, name: str, ranks: Iterable[int]) -> Group:
+        """Create a group of these global ranks, or return it if it exists with the same members."""
+        self.attach()
+        members = _sorted_if_integers(ranks)
+        # Ranks agree first, so that each check below fails on all of them or on none.
+        self.world.control.vote(f"groups.create({name!r}, {members!r})")
+        size = self.world.size
+        if not isinstance(name, str) or not name or name in BUILT_IN:
+            problem = f"the name must be a string other than {', '.join(map(repr, BUILT_IN))}, which are built in."
+        elif not isinstance(members, list) or not members:
+            problem = "list at least one global rank, as integers."
+        elif len(set(members)) != len(members):
+            problem = "a rank is repeated. List each once."
+        elif members[0] < 0 or members[-1] >= size:
+            problem = f"a rank is out of range. This job has ranks 0 to {size - 1}."
+        elif name in self and list(self[name].ranks) != members:
+            problem = f"it exists with the members {list(self[name].ranks)}. Destroy it first, or use another name."
+        else:
+            if name not in self:
+                self._groups[name] = self._build(name, members)
+            return self[name]
+        raise GroupError(f"Rank {self.world.rank} cannot create the group {name!r} from {members!r}: {problem}")
+
+    def create_groups(self, info: Mapping[str, Iterable[int]]) -> list[Group]:
+        """Create each group of ``{"name": [global ranks]}``, in order."""
+        return [self.create(name, ranks) for name, ranks in info.items()]
+
+    def destroy(self, group: str | Group) -> None:
+        """Free a created group. Its name can be used again."""
+        name = group.name if isinstance(group, Group) else group
+        self.world.control.vote(f"groups.destroy({name!r})")
+        if name in BUILT_IN:
+            raise GroupError(f"The group {name!r} is built in, and lasts until collectives.finalize().")
+        if isinstance(group, Group) and group is not self.find(name):
+            raise GroupError(f"Rank {self.world.rank} cannot destroy the group {name!r}: it is destroyed already.")
+        group = self[name]
+        if group.is_member and group.wire is not self.world.wire:
+            for process_group in (group.process_group, group.control.process_group):
+                if process_group is not None:  # None would destroy the world
+                    dist.destroy_process_group(process_group)
+        group._destroyed, group._channels = True, None
+        del self._groups[name]
+
+    def destroy_all(self) -> None:
+        """Free every created group."""
+        for name in reversed(self.names()):
+            self.destroy(name)
+
+    # Following torch's default group: for this package's own use
+
+    def attach(self, timeout: timedelta | None = None) -> None:
+        """Build the built-in groups on torch's default group, unless that is done. The first call is collective."""
+        default = dist.group.WORLD
+        if default is None or default is self._default:
+            return
+        self.detach()
+        self._timeout = timeout or _timeout_of(default)
+        wire = Wire(default)
+        with waiting("connecting the ranks", wire.ranks):
+            control = ControlChannel(wire.ranks, self._new_group(wire.ranks, "gloo") if wire.size > 1 else None)
+        on_gpu = "nccl" in dist.get_backend_config()
+        device = (default.bound_device_id or get_device()) if on_gpu else torch.device("cpu")
+        self._groups = {"world": Group("world", wire.ranks, _Channels(wire, control), device)}
+        self._default = default
+        joined.barrier = self._barrier
+        hosts: dict[object, list[int]] = {}
+        for rank, identity in enumerate(control.gather("connecting the ranks", _host_identity())):
+            hosts.setdefault(identity, []).append(rank)
+        for members in hosts.values():
+            if (host := self._build("host", members)).is_member:
+                self._groups["host"] = host
+        self._groups["leaders"] = self._build("leaders", [members[0] for members in hosts.values()])
+
+    def detach(self) -> None:
+        """Forget every group, without communicating."""
+        for group in self._groups.values():
+            if self._pid != os.getpid():  # freeing a parent's group would wait for threads that were not forked
+                self._inherited.append(group._channels)
+            group._destroyed, group._channels = True, None
+        self._groups, self._default, self._pid, joined.barrier = {}, None, os.getpid(), None
+
+    @property
+    def inherited(self) -> bool:
+        """Whether torch's default group is that of a parent, from which this process was forked."""
+        return self._pid != os.getpid() and self._default is not None and self._default is dist.group.WORLD
+
+    def _barrier(self) -> None:
+        self.attach()
+        self.world.control.vote("barrier")
+
+    def _current(self) -> dict[str, Group]:
+        if self._default is not None and self._default is dist.group.WORLD:
+            return self._groups
+        if dist.is_initialized() or get_world_size() > 1:
+            # Acting as a lone process here would give each rank its own answer.
+            raise GroupError(
+                f"Rank {get_global_rank()} of {get_world_size()} is not connected to the others yet. Call "
+                "collectives.init() on every rank first; under CollStrategy, wait for the `setup` hook or a later one."
+            )
+        if self._default is not None or not self._groups:
+            self.detach()
+            alone = _Channels(Wire(None), ControlChannel((0,), None))
+            self._groups = {name: Group(name, (0,), alone, torch.device("cpu")) for name in BUILT_IN}
+        return self._groups
+
+    def _build(self, name: str, members: list[int]) -> Group:
+        world = self.world
+        if len(members) == world.size:
+            return Group(name, members, world._usable(), world.device)
+        with waiting(f"creating the group {name!r}", world.ranks):
+            data = self._new_group(members, None)
+            control = self._new_group(members, "gloo") if len(members) > 1 else None
+        channels = _Channels(Wire(data), ControlChannel(members, control)) if world.rank in members else None
+        return Group(name, members, channels, world.device)
+
+    def _new_group(self, members: Iterable[int], backend: str | None) -> dist.ProcessGroup:
+        # While the world is bound to a GPU, non-members split its NCCL communicator even for a gloo group, whose
+        # members never join in. Unbound, a NCCL group also costs nothing until its members first use it.
+        default = dist.group.WORLD
+        assert default is not None
+        device, default.bound_device_id = default.bound_device_id, None
+        try:
+            return dist.new_group(list(members), timeout=self._timeout, backend=backend)
+        finally:
+            default.bound_device_id = device
+
+
+def _sorted_if_integers(ranks: Iterable[int]) -> object:
+    try:
+        return sorted(operator.index(rank) for rank in ranks)
+    except TypeError:
+        return str(ranks)
+
+
+def _timeout_of(process_group: dist.ProcessGroup) -> timedelta:
+    """The timeout of a group that other code has made. torch has no public way to read it."""
+    with suppress(AttributeError, IndexError, RuntimeError):
+        return process_group._get_backend(process_group._device_types[0]).options._timeout
+    return dist.default_pg_timeout
+
+
+def _host_identity() -> tuple[object, ...]:
+    """Equal among ranks that share a kernel and a network stack, and that the launcher counts as one node."""
+    identity: list[object] = [socket.gethostname(), read_placement().node]
+    with suppress(OSError):  # containers and cloned machines often share a name
+        identity += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/net")]
+    return tuple(identity)
+
+
+groups = GroupManager()
