@@ -1,8 +1,177 @@
-"""Rank-aware logging on top of the standard library."""
+"""Rank-aware logging on top of the standard library.
+
+One handler, the router, sees each record first. It writes the record to this rank's file and decides whether the
+console shows it. Records still propagate, so other files and test tools get them too; only other *console* handlers
+are told to skip what the router has dealt with. That holds whenever and however the root logger is configured.
+"""
 
 import logging
+import sys
+import warnings
+from collections import deque
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from typing import TextIO
+
+from lightning_coll.local.log_lines import Entry, console_text, file_text, json_text
+
+PACKAGE = "lightning_coll"
+FILE_ONLY = {"file_only": True}
+"""Pass as ``extra=`` to keep a record off the console."""
 
 
-def get_logger(name: str = "lightning_coll") -> logging.Logger:
-    """Return a standard logger."""
-    return logging.getLogger(name)
+class Router(logging.Handler):
+    """Sends each record to the console and to this rank's file, once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.speakers: Collection[int] | None = (0,)
+        """Ranks whose records below WARNING reach the console. ``None`` means all."""
+        self.as_json = False
+        self.progress_bar: str | None = None
+        """``"tqdm"`` or ``"rich"`` while rank 0 may be drawing one."""
+        self.backlog: deque[Entry] = deque(maxlen=1000)
+        """What was logged before the run folder was known."""
+        self._least: int | None = None  # the lowest level that is kept, while capturing
+        self._file: TextIO | None = None
+
+    @contextmanager
+    def capturing(self, level: int, speakers: Collection[int] | None, as_json: bool) -> Iterator[None]:
+        """Take over the console for every logger of the process, and for Python's warnings."""
+        root = logging.getLogger()
+        loggers = [root, *(each for each in root.manager.loggerDict.values() if isinstance(each, logging.Logger))]
+        with ExitStack() as undo:
+            for name, value in (("speakers", speakers), ("as_json", as_json), ("_least", level)):
+                undo.callback(setattr, self, name, getattr(self, name))
+                setattr(self, name, value)
+            for logger in loggers:
+                ours = self in logger.handlers
+                if ours or (logger is root and level < root.level):
+                    undo.callback(logger.setLevel, logger.level)
+                    logger.setLevel(level)
+                if not ours and (logger is root or any(map(_is_console, logger.handlers))):
+                    logger.handlers = [self, *logger.handlers]
+                    undo.callback(logger.removeHandler, self)
+            undo.enter_context(_warnings_as_records())
+            yield
+
+    @contextmanager
+    def writing_to(self, path: Path) -> Iterator[TextIO]:
+        """Append the backlog, and every record from now on, to ``path``."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            self._file = file
+            try:
+                while self.backlog:
+                    self._store(self.backlog.popleft())
+                yield file
+            finally:
+                self.acquire()  # another thread may be in the middle of a record
+                self._file = None
+                self.release()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if hasattr(record, "left_to_console"):  # the router sits on several loggers of one chain
+            return
+        record.left_to_console = False
+        try:
+            consoles = [handler for handler in _handlers_of(record) if _is_console(handler)]
+            for handler in consoles:
+                handler.addFilter(_is_left_to_console)
+            if self._least is not None and record.levelno < self._least:
+                return
+            entry = Entry.of(record)
+            speaks = self.speakers is None or entry.rank in self.speakers or record.levelno >= logging.WARNING
+            try:
+                self._store(entry)
+            finally:  # a full disk must not silence the console
+                if speaks and not getattr(record, "file_only", False):
+                    # Rank 0 needs no tag, so a console that the application has set up keeps its own format.
+                    if consoles and entry.rank == 0 and self._least is None:
+                        record.left_to_console = True
+                    else:
+                        self._show(entry)
+        except Exception:
+            self.handleError(record)
+
+    def _store(self, entry: Entry) -> None:
+        if self._file is None:
+            self.backlog.append(entry)
+        else:
+            self._file.write((json_text if self.as_json else file_text)(entry) + "\n")
+            self._file.flush()  # the process may be ended without any clean-up
+
+    def _show(self, entry: Entry) -> None:
+        stream = sys.stderr  # looked up each time: rich swaps it, to print above its bar
+        if stream is None:
+            return
+        tagged = entry.rank != 0 or self.speakers is None or any(self.speakers)
+        text = (json_text(entry) if self.as_json else console_text(entry, tagged)) + "\n"
+        tqdm = sys.modules.get("tqdm")
+        with tqdm.tqdm.external_write_mode(stream, nolock=True) if tqdm else nullcontext():
+            stream.write(self._clear_of_bar(text, stream) if entry.rank else text)
+            stream.flush()
+
+    def _clear_of_bar(self, text: str, stream: TextIO) -> str:
+        """Another process draws the bar. It is wiped here, and its next refresh draws it again below the text."""
+        if self.progress_bar is None:
+            return text
+        if not stream.isatty():
+            return f"\n{text}" if self.progress_bar == "tqdm" else text
+        # During validation rich erases the line above the cursor too.
+        return f"\r\x1b[J{text}" + ("\n" if self.progress_bar == "rich" else "")
+
+
+router = Router()
+
+
+def get_logger(name: str = PACKAGE) -> logging.Logger:
+    """Return the standard logger ``name``, made rank-aware. It works before, during and after any launch.
+
+    The console shows rank 0 from INFO up, and other ranks from WARNING up, tagged with their rank and host.
+    """
+    logger = logging.getLogger(name)
+    top = logging.getLogger(PACKAGE) if logger.name.partition(".")[0] == PACKAGE else logger
+    if router not in top.handlers:
+        top.handlers = [router, *top.handlers]
+        chosen = any(each.level for each in _chain(top) if each.parent is not None)
+        if not chosen and top.getEffectiveLevel() > logging.INFO:
+            top.setLevel(logging.INFO)
+    return logger
+
+
+def _chain(logger: logging.Logger) -> Iterator[logging.Logger]:
+    yield logger
+    if logger.propagate and logger.parent is not None:
+        yield from _chain(logger.parent)
+
+
+def _handlers_of(record: logging.LogRecord) -> list[logging.Handler]:
+    return [handler for logger in _chain(logging.getLogger(record.name)) for handler in logger.handlers]
+
+
+def _is_console(handler: logging.Handler) -> bool:
+    if isinstance(handler, logging.FileHandler):
+        return False
+    if not isinstance(handler, logging.StreamHandler):
+        return any(kind.__name__ == "RichHandler" for kind in type(handler).__mro__)
+    stream = handler.stream
+    return stream in (sys.stdout, sys.stderr) or getattr(stream, "name", None) in ("<stdout>", "<stderr>")
+
+
+def _is_left_to_console(record: logging.LogRecord) -> bool:
+    return getattr(record, "left_to_console", True)
+
+
+@contextmanager
+def _warnings_as_records() -> Iterator[None]:
+    def log(message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: object) -> None:
+        logging.getLogger("py.warnings").warning(warnings.formatwarning(message, category, filename, lineno).rstrip())
+
+    # Not logging.captureWarnings: it cannot say whether it was on before.
+    previous, warnings.showwarning = warnings.showwarning, log  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        warnings.showwarning = previous

@@ -1,0 +1,134 @@
+"""Deterministic mode: torch, cuDNN, cuBLAS and the communication backend, switched together."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from lightning_coll.errors import ConfigError
+from lightning_coll.local.logs import get_logger
+
+log = get_logger(__name__)
+
+Mode = bool | str
+
+
+class _Variable(NamedTuple):
+    name: str
+    values: tuple[str, ...]
+    """The first is the one that gets set. A user who has chosen another of them keeps it."""
+    backend: str | None = None
+    """The backend that reads it, once, when a group is built."""
+
+    def is_right(self) -> bool:
+        return os.environ.get(self.name, "").strip().lower() in map(str.lower, self.values)
+
+
+_CUBLAS = _Variable("CUBLAS_WORKSPACE_CONFIG", (":4096:8", ":16:8"))
+# Not Tree: NCCL has no tree broadcast, all-gather or reduce-scatter. NVLS reduces in the switch, in no fixed order.
+_NCCL = _Variable("NCCL_ALGO", ("Ring", "^NVLS"), "nccl")
+_HCCL_ON = _Variable("HCCL_DETERMINISTIC", ("true", "strict"), "hccl")
+_HCCL_OFF = _Variable("HCCL_DETERMINISTIC", ("false", ""), "hccl")
+
+_requested: Mode | None = None
+_displaced: dict[str, str | None] = {}  # what the variables held before set_deterministic changed them
+
+
+def set_deterministic(mode: Mode = True, *, backend: str | None = None) -> None:
+    """Make this process's kernels and collectives give the same bits on every run. Call it before ranks connect.
+
+    Args:
+        mode: ``True`` raises on an operation with no deterministic form, and ``"warn"`` warns of it. ``False`` turns
+            the mode off and puts back the variables that an earlier call changed.
+        backend: The process group's backend. By default ``"hccl"`` if ``torch_npu`` is loaded, else ``"nccl"``.
+
+    Raises:
+        ConfigError: The mode would change after the process group was built.
+    """
+    global _requested
+    if not isinstance(mode, bool) and mode != "warn":
+        hint = " 'invariant' is an option of CollStrategy." if mode == "invariant" else ""
+        raise ConfigError(f"set_deterministic({mode!r}): expected True, False or 'warn'.{hint}")
+    if dist.is_initialized():
+        if mode != current_mode():
+            raise ConfigError(
+                f"Rank {dist.get_rank()}: set_deterministic({mode!r}) comes too late. The process group already "
+                f"exists and the mode is {current_mode()!r}. Call it at the top of the script, before the ranks "
+                f"connect, or pass CollStrategy(deterministic={mode!r})."
+            )
+        return
+    if not mode:
+        _put_back(_displaced)
+        _displaced.clear()
+    for name, value in _apply(mode, backend or ("hccl" if "torch_npu" in sys.modules else "nccl")).items():
+        _displaced.setdefault(name, value)
+    _requested = mode
+
+
+def requested_mode() -> Mode | None:
+    """What ``set_deterministic`` was last given, if it was called."""
+    return _requested
+
+
+def current_mode() -> Mode:
+    """The mode that torch is in, whoever set it."""
+    if not torch.are_deterministic_algorithms_enabled():
+        return False
+    return "warn" if torch.is_deterministic_algorithms_warn_only_enabled() else True
+
+
+def missing_backend_variables(backend: str) -> list[str]:
+    """``NAME=value`` for each variable that a group of ``backend``, if built now, would lack for determinism."""
+    wanted = [variable for variable in _variables(True, backend) if variable.backend and variable.backend in backend]
+    return [f"{variable.name}={variable.values[0]}" for variable in wanted if not variable.is_right()]
+
+
+@contextmanager
+def deterministic(mode: Mode, backend: str) -> Iterator[None]:
+    """Hold ``mode`` for a block, then put every flag and variable back."""
+    cudnn = torch.backends.cudnn
+    before = (current_mode(), cudnn.deterministic, cudnn.benchmark)
+    displaced = _apply(mode, backend)
+    try:
+        yield
+    finally:
+        _put_back(displaced)
+        _set_flags(*before)
+
+
+def _variables(mode: Mode, backend: str) -> list[_Variable]:
+    if "hccl" in backend:
+        return [_HCCL_ON if mode else _HCCL_OFF]
+    return [_CUBLAS, _NCCL] if mode else []
+
+
+def _apply(mode: Mode, backend: str) -> dict[str, str | None]:
+    """Return the earlier values of the variables that were changed."""
+    _set_flags(mode, bool(mode), torch.backends.cudnn.benchmark and not mode)
+    displaced = {}
+    for variable in _variables(mode, backend):
+        if not variable.is_right():
+            name, value = variable.name, variable.values[0]
+            found = displaced[name] = os.environ.get(name)
+            if found:
+                log.warning("%s=%s conflicts with deterministic=%r; using %s=%s.", name, found, mode, name, value)
+            os.environ[name] = value
+    return displaced
+
+
+def _set_flags(mode: Mode, cudnn_deterministic: bool, cudnn_benchmark: bool) -> None:
+    torch.use_deterministic_algorithms(bool(mode), warn_only=mode == "warn")
+    torch.backends.cudnn.deterministic = cudnn_deterministic
+    torch.backends.cudnn.benchmark = cudnn_benchmark
+
+
+def _put_back(variables: dict[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

@@ -1,0 +1,33 @@
+"""Where a run's logs and reports go, as one process sees it."""
+
+import os
+import sys
+from pathlib import Path
+
+from fsspec.core import split_protocol
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+
+
+def hydra_folder() -> Path | None:
+    """The output folder of the Hydra job that this process is running, if any."""
+    module = sys.modules.get("hydra.core.hydra_config")
+    if module is None or not module.HydraConfig.initialized():
+        return None
+    return _local(module.HydraConfig.get().runtime.output_dir)
+
+
+def trainer_folder(trainer: Trainer) -> Path:
+    """``trainer.log_dir`` without its broadcast. A remote one gives way to a local one, since logs are appended to."""
+    logger = trainer.logger
+    folder = _local(logger.save_dir) if logger is not None else None
+    if folder is not None and isinstance(logger, CSVLogger | TensorBoardLogger):
+        folder = _local(logger.log_dir)
+    return folder or _local(trainer.default_root_dir) or Path.cwd()
+
+
+def _local(folder: str | os.PathLike[str] | None) -> Path | None:
+    if folder is None:
+        return None
+    protocol, path = split_protocol(os.fspath(folder))
+    return Path(os.path.abspath(os.path.expanduser(path))) if protocol in (None, "file", "local") else None
