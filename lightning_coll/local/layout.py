@@ -1,0 +1,58 @@
+"""Where tensors sit in flat buckets, and which rank owns what. Integers in, integers out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+ALIGNMENT = 64
+"""Tensor starts and shard cuts are multiples of this: other cuts change the bits of vectorised optimizers."""
+
+
+def round_up(count: int, multiple: int = ALIGNMENT) -> int:
+    return -(-count // multiple) * multiple
+
+
+def split(sizes: Sequence[int], capacity: int, first_capacity: int | None = None) -> list[range]:
+    """Cut ``sizes`` into runs that fit ``capacity``. A larger tensor gets a run of its own."""
+    runs: list[range] = []
+    start = used = 0
+    for index, size in enumerate(sizes):
+        limit = capacity if runs or first_capacity is None else first_capacity
+        if index > start and used + round_up(size) > limit:
+            runs.append(range(start, index))
+            start, used = index, 0
+        used += round_up(size)
+    return [*runs, range(start, len(sizes))] if sizes else []
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One bucket, cut into equal shards."""
+
+    sizes: tuple[int, ...]
+    offsets: tuple[int, ...]
+    shard_size: int
+    shards: int
+
+    @classmethod
+    def of(cls, sizes: Sequence[int], shards: int) -> "Layout":
+        *offsets, end = accumulate(map(round_up, sizes), initial=0)
+        return cls(tuple(sizes), tuple(offsets), round_up(end, ALIGNMENT * shards) // shards, shards)
+
+    @property
+    def size(self) -> int:
+        return self.shard_size * self.shards
+
+    def owned(self, index: int, rank: int) -> range:
+        """The elements of tensor ``index`` that lie in the shard of ``rank``, counted from the tensor's start."""
+        start = rank * self.shard_size - self.offsets[index]
+        return range(max(start, 0), min(start + self.shard_size, self.sizes[index]))
+
+    def place_in_shard(self, index: int, rank: int) -> int:
+        """Where those elements start within that shard."""
+        return max(self.offsets[index] - rank * self.shard_size, 0)
+
+    def padding(self) -> list[int]:
+        """The positions that belong to no tensor."""
+        gaps = zip(self.offsets, self.sizes, (*self.offsets[1:], self.size), strict=True)
+        return [position for offset, size, stop in gaps for position in range(offset + size, stop)]
