@@ -18,3 +18,9 @@ class CheckpointFiles(Part):
     def remove(self, path: Any) -> None:
         if self.strategy.is_global_zero:
             self.strategy.checkpoint_io.remove_checkpoint(path)
+
+    def flush(self) -> None:
+        """Wait for background writes."""
+
+    def save_for_stop(self) -> str | None:
+        return None

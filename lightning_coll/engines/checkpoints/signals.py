@@ -1,0 +1,145 @@
+"""Turns signals into flags. The handlers do nothing else: a thread logs, and ends the process if it must."""
+
+import contextlib
+import multiprocessing.util
+import os
+import select
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any
+
+from lightning_coll.engines.checkpoints.loader_workers import WorkerShield
+
+ECHO_S = 0.1
+"""Wrappers such as ``timeout`` deliver one interrupt twice. Two this close together count as one."""
+_POLL_S = 0.1
+_WAKE = 0
+
+
+class StopSignals:
+    """Catches ``numbers`` until ``close``. Off the main thread, where Python allows no handler, it catches nothing.
+
+    Args:
+        numbers: The signals. Any but SIGTERM is left alone if the program has its own handler for it.
+        flag: Called in the handler, with the signal's number.
+        notice: Called from a thread, once for each kind of signal.
+        before_exit: Called from that thread before it ends the process.
+        patience_s: End the process this long after a signal. It may be changed at any time.
+    """
+
+    def __init__(
+        self,
+        numbers: Iterable[int],
+        *,
+        flag: Callable[[int], None],
+        notice: Callable[[int], None],
+        before_exit: Callable[[], None],
+        patience_s: float = float("inf"),
+    ) -> None:
+        self.received: set[int] = set()
+        self.patience_s = patience_s
+        self._flag, self._notice, self._before_exit = flag, notice, before_exit
+        self._previous: dict[int, Any] = {}
+        if threading.current_thread() is not threading.main_thread():
+            return
+        self._reader, self._writer = os.pipe()
+        os.set_blocking(self._writer, False)
+        # Python runs handlers only between bytecodes. The wake-up descriptor is written at once, so that the thread
+        # also hears of signals while the main thread is stuck in a collective.
+        taken = signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
+        self._owns_wakeup = taken == -1
+        if not self._owns_wakeup:
+            signal.set_wakeup_fd(taken)
+        self._shield = WorkerShield()
+        for number in numbers:
+            handler = signal.getsignal(number)
+            if number == signal.SIGTERM or handler in (signal.SIG_DFL, signal.default_int_handler):
+                self._previous[number] = signal.SIG_DFL if handler is None else handler
+                signal.signal(number, self._handle)
+        self._thread = threading.Thread(target=self._listen, name="lightning-coll-signals", daemon=True)
+        self._thread.start()
+        _open.append(self)
+        # A spawned rank that fails gets no teardown, and multiprocessing then has to terminate its loader workers.
+        self._finalizer = multiprocessing.util.Finalize(None, self._shield.lower, exitpriority=0)
+
+    def close(self) -> None:
+        """Put back the earlier handlers."""
+        if self not in _open:
+            return
+        self._restore()
+        self._finalizer()
+        os.write(self._writer, bytes([_WAKE]))
+        self._thread.join()
+        self._close_pipe()
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        self._record(number)
+        if not self._owns_wakeup:
+            with contextlib.suppress(OSError):
+                os.write(self._writer, bytes([number]))
+        if number == signal.SIGTERM and callable(previous := self._previous[number]):
+            previous(number, frame)
+
+    def _record(self, number: int) -> None:
+        self.received.add(number)
+        self._flag(number)
+
+    def _listen(self) -> None:
+        first_seen: dict[int, float] = {}
+        pipe = select.poll()
+        pipe.register(self._reader, select.POLLIN)
+        while True:
+            if first_seen and not pipe.poll(_POLL_S * 1000):
+                number, since = next(iter(first_seen.items()))
+                if time.monotonic() - since > self.patience_s:
+                    self._exit(number)
+                continue
+            (number,) = os.read(self._reader, 1)
+            if number == _WAKE:
+                return
+            if number in self._previous and number not in first_seen:
+                first_seen[number] = time.monotonic()
+                self._record(number)
+                self._notice(number)
+            elif number == signal.SIGINT and time.monotonic() - first_seen.get(number, float("inf")) > ECHO_S:
+                self._exit(number)
+
+    def _exit(self, number: int) -> None:
+        try:
+            self._before_exit()
+        finally:
+            os._exit(exit_code(number))
+
+    def _restore(self) -> None:
+        _open.remove(self)
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+        if self._owns_wakeup:
+            signal.set_wakeup_fd(-1)
+
+    def _close_pipe(self) -> None:
+        os.close(self._reader)
+        os.close(self._writer)
+
+    def _leave_to_parent(self) -> None:
+        self._restore()
+        self._close_pipe()
+        self._shield.cover_if_worker(list(self._previous))
+
+
+def exit_code(number: int) -> int:
+    """The status of a process that stops because of this signal."""
+    return 128 + (signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
+
+
+def _after_fork() -> None:
+    # A child with our handlers would never stop: Pool.terminate(), for one, would hang.
+    for signals in _open[::-1]:
+        signals._leave_to_parent()
+
+
+_open: list[StopSignals] = []
+os.register_at_fork(after_in_child=_after_fork)
