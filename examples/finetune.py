@@ -1,4 +1,4 @@
-"""Fine-tunes a language model from the Hugging Face hub, with a sharded optimizer: ``lightning-coll recipe=finetune``."""
+"""Fine-tunes a Hugging Face language model with a sharded optimizer: ``lightning-coll recipe=finetune``."""
 
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,72 @@
 """One run folder for all ranks of a Hydra job, and plain hyperparameters in its checkpoints."""
 
+from typing import TYPE_CHECKING, Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import setup_globals
+from lightning.fabric.utilities.data import AttributeDict
+from lightning.pytorch import LightningDataModule, LightningModule
+from omegaconf import DictConfig
+from typing_extensions import override
+
+from lightning_coll.engines.hydra_jobs.clock import Clock
+from lightning_coll.engines.hydra_jobs.containers import dotted, without_omegaconf
+from lightning_coll.engines.hydra_jobs.job import Job
+from lightning_coll.strategy.internals.hydra_job import running_job, steer_children
 from lightning_coll.strategy.parts.part import Part
+
+if TYPE_CHECKING:
+    from lightning_coll.strategy.coll_strategy import CollStrategy
 
 
 class HydraRun(Part):
     """One run folder for all ranks of a Hydra job, and plain hyperparameters in its checkpoints."""
+
+    def __init__(self, strategy: "CollStrategy") -> None:
+        super().__init__(strategy)
+        self._for_spawned: tuple[DictConfig, Clock] | None = None
+        _job()  # stop its clock as early as we can
+
+    @override
+    def configure_launcher(self) -> None:
+        if (job := _job()) is None:
+            return
+        job.exit_timeout_s = self.options.hang_timeout_s
+        steer_children(self.strategy, job.handover, job.watch)
+        if self.options.start_method in ("spawn", "forkserver"):
+            self._for_spawned = job.config, job.clock()
+
+    @override
+    def before_process_group(self) -> None:
+        if self._for_spawned is not None and not HydraConfig.initialized():
+            config, clock = self._for_spawned
+            setup_globals()
+            HydraConfig.instance().set_config(config)
+            clock.pin()
+
+    @override
+    def after_process_group(self) -> None:
+        job = _job()
+        first = self.strategy.control.broadcast("Hydra's folder", job and (job.folder, job.clock()))
+        if job is not None and first is not None:
+            job.follow(*first)
+
+    @override
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # Not only hyperparameters: an optimizer or a scheduler keeps the lists that it was given.
+        checkpoint.update(without_omegaconf(checkpoint))
+        for owner in (LightningModule, LightningDataModule):
+            saved = checkpoint.get(owner.CHECKPOINT_HYPER_PARAMS_KEY)
+            if saved is None:
+                continue
+            # Lightning hands a loaded module its config as an AttributeDict, which the module may save again.
+            plain = {key: dotted(item) if isinstance(item, AttributeDict) else item for key, item in saved.items()}
+            checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = plain
+            is_one_argument = checkpoint.get(owner.CHECKPOINT_HYPER_PARAMS_NAME) not in (None, "kwargs")
+            if is_one_argument or owner.CHECKPOINT_HYPER_PARAMS_TYPE in checkpoint:
+                checkpoint[owner.CHECKPOINT_HYPER_PARAMS_TYPE] = AttributeDict.__name__  # any string asks for that
+
+
+def _job() -> Job | None:
+    running = running_job()
+    return running and Job.attach(*running)

@@ -1,0 +1,131 @@
+"""The Hydra job that this process is running: its folder, its clock, and the ranks that it started."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.experimental.callback import Callback
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, read_write
+
+from lightning_coll.comm.startup import close_world
+from lightning_coll.engines.hydra_jobs.clock import Clock, unpin
+from lightning_coll.engines.hydra_jobs.one_run import handover
+from lightning_coll.errors import CollError
+from lightning_coll.local.placement import LAYOUT_VARIABLE
+
+_LAUNCH_VARIABLES = (
+    *("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE", "OMP_NUM_THREADS"),
+    LAYOUT_VARIABLE,
+)
+
+
+class Job(Callback):
+    """Lives among Hydra's callbacks until the job ends. In a sweep, it then leaves the process ready for the next."""
+
+    def __init__(self, config: DictConfig, task_config: DictConfig, callbacks: list[Callback]) -> None:
+        self.config, self._task_config, self._callbacks = config, task_config, callbacks
+        self.exit_timeout_s: float | None = None
+        """How long the ranks that this one started may outlast its job."""
+        self._children: list[subprocess.Popen[Any]] = []
+        self._in_sweep = config.hydra.mode == RunMode.MULTIRUN
+        self._abandoned: Path | None = None
+        self._variables = {name: os.environ.get(name) for name in _LAUNCH_VARIABLES}
+        self._threads = torch.get_num_threads()
+        self._owns_world = not dist.is_initialized()
+        self.clock().pin()
+
+    @classmethod
+    def attach(cls, config: DictConfig, task_config: DictConfig, callbacks: list[Callback]) -> "Job":
+        """The object for the running job, made on the first call."""
+        for callback in callbacks:
+            if isinstance(callback, cls):
+                return callback
+        callbacks.append(job := cls(config, task_config, callbacks))
+        return job
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.config.hydra.runtime.output_dir)
+
+    def clock(self) -> Clock:
+        return Clock.read(self.config, self._task_config)
+
+    def handover(self) -> tuple[list[str], dict[str, str]]:
+        """The arguments and environment variables of a further rank of this job."""
+        return handover(self.clock())
+
+    def watch(self, children: list[subprocess.Popen[Any]]) -> None:
+        """Take note of the launcher's list of ranks."""
+        self._children = children
+
+    def follow(self, folder: Path, clock: Clock) -> None:
+        """Take over rank 0's time, and its folder if the time went into the name, where no callback has done so."""
+        clock.pin(self.config, self._task_config)
+        naming = OmegaConf.to_yaml(self.config.hydra["sweep" if self._in_sweep else "run"])
+        if folder == self.folder or "${now:" not in naming:
+            return
+        self._abandoned = self.folder
+        folder.mkdir(parents=True, exist_ok=True)
+        if Path.cwd() == self._abandoned.resolve():
+            os.chdir(folder)
+        for hydra in (self.config.hydra, HydraConfig.get()):
+            with read_write(hydra.runtime):
+                hydra.runtime.output_dir = str(folder)
+
+    def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
+        self._callbacks.remove(self)
+        unpin()
+        if self._abandoned is not None:
+            self._clear_away(self._abandoned)
+        if self._in_sweep:
+            try:
+                self._end_ranks(job_return)
+            finally:
+                self._restore_process()
+
+    def _clear_away(self, folder: Path) -> None:
+        """Remove a folder that holds only what Hydra put there. Several ranks may be at it."""
+        log = folder / f"{self.config.hydra.job.name}.log"
+        with contextlib.suppress(OSError):
+            if {path.name for path in folder.iterdir()} <= {log.name, self.config.hydra.output_subdir}:
+                if log.exists():
+                    with (self.folder / log.name).open("ab") as shared:
+                        shared.write(log.read_bytes())
+                shutil.rmtree(folder)
+
+    def _end_ranks(self, job_return: JobReturn) -> None:
+        children = list(self._children)
+        self._children.clear()  # or Lightning would answer a failed rank by killing the whole sweep
+        try:
+            if job_return.status == JobStatus.FAILED:
+                for child in children:
+                    child.kill()
+            if self._owns_world:
+                close_world()  # before waiting: NCCL lets no rank go until all have closed
+            for local_rank, child in enumerate(children, 1):
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    child.wait(self.exit_timeout_s)
+                if child.returncode != 0 and job_return.status != JobStatus.FAILED:
+                    how = "did not end" if child.returncode is None else f"ended with code {child.returncode}"
+                    job_return.status = JobStatus.FAILED
+                    job_return.return_value = CollError(f"Local rank {local_rank} {how}. See its output above.")
+        finally:
+            for child in children:
+                child.kill()
+                child.wait()
+
+    def _restore_process(self) -> None:
+        torch.set_num_threads(self._threads)
+        for name, value in self._variables.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
