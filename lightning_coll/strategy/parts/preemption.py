@@ -12,6 +12,7 @@ from lightning_coll.engines.checkpoints.requeue import requeue_job
 from lightning_coll.engines.checkpoints.signals import StopSignals, exit_code
 from lightning_coll.local.logs import get_logger
 from lightning_coll.strategy.internals import signals as lightning
+from lightning_coll.strategy.internals.checkpoints import save_for_stop
 from lightning_coll.strategy.parts.part import Part
 
 if TYPE_CHECKING:
@@ -175,7 +176,7 @@ class Preemption(Part):
 
     def _save(self, requeue: bool) -> None:
         trainer = self.trainer
-        path = self.strategy.files.save_for_stop()
+        path = save_for_stop(trainer)
         if requeue:
             path = lightning.requeue_path(trainer)
             trainer.save_checkpoint(path, weights_only=False)

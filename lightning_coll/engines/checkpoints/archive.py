@@ -1,0 +1,141 @@
+"""The checkpoint file: torch's own zip archive, verified before it is read."""
+
+import contextlib
+import io
+import os
+import pickle
+import re
+import struct
+import time
+import zipfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+import torch
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
+
+from lightning_coll.engines.checkpoints.storage import CompleteWrites, write_file
+from lightning_coll.errors import CheckpointError
+
+_ZIP_MAGIC = b"PK\x03\x04"
+_LEGACY_MAGIC = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)[2:-1]
+_CHUNK = 1 << 22
+_DOS_FOLDER = 0x10
+# The archive's comment. Modification times are too coarse to order files, and copying a folder shuffles them.
+_STAMP = b"saved %020d"
+_STAMP_PATTERN = re.compile(rb"saved (\d{20})")
+_STAMP_BYTES = len(_STAMP % 0)
+
+
+class DamagedCheckpoint(CheckpointError):
+    """The file is not what was written."""
+
+
+class MissingCheckpoint(CheckpointError, FileNotFoundError):
+    """There is no such file."""
+
+
+def save(checkpoint: dict[str, Any], path: str) -> None:
+    """Write ``checkpoint`` atomically and durably."""
+
+    def fill(file: IO[bytes]) -> None:
+        writes = _Stamping(file)
+        try:
+            torch.save(checkpoint, writes)  # type: ignore[arg-type]
+        finally:
+            if writes.error is not None:  # torch reports only that its archive is at an unexpected position
+                raise writes.error
+        writes.finish()
+
+    write_file(path, fill)
+
+
+def load(path: str, weights_only: bool | None) -> dict[str, Any]:
+    """Verify the file and load it to the host. Unless asked, torch unpickles no code."""
+    with _open(path) as file:
+        if not _verify_zip(file, path) and _LEGACY_MAGIC not in file.read(32):
+            raise _damaged(path, "it is not a torch archive")
+        file.seek(0)
+        return torch.load(file, map_location="cpu", weights_only=weights_only)
+
+
+def verify_if_zip(path: str) -> None:
+    """For files that other code reads: check them if they are at ``path`` and are zip archives."""
+    fs, name = url_to_fs(path)
+    if isinstance(fs, LocalFileSystem) and fs.isfile(name):
+        with _open(path) as file:
+            _verify_zip(file, path)
+
+
+def saved_at(path: str) -> float:
+    """When the file was written, in seconds since the epoch."""
+    fs, name = url_to_fs(path)
+    with contextlib.suppress(OSError):
+        start = max(fs.size(os.path.realpath(name) if isinstance(fs, LocalFileSystem) else name) - _STAMP_BYTES, 0)
+        if stamp := _STAMP_PATTERN.fullmatch(fs.cat_file(name, start=start)):
+            return int(stamp[1]) / 1e9
+    with contextlib.suppress(OSError, NotImplementedError):
+        return fs.modified(name).timestamp()
+    return 0.0
+
+
+class _Stamping(CompleteWrites):
+    """Holds back the archive's last two bytes, the length of its comment, to put a comment there."""
+
+    _held = b""
+
+    def write(self, data: Any) -> None:
+        data = memoryview(data).cast("B")
+        if len(data) < _CHUNK:
+            joined = self._held + data
+            super().write(joined[:-2])
+            self._held = joined[-2:]
+        else:
+            super().write(self._held)
+            super().write(data[:-2])
+            self._held = bytes(data[-2:])
+
+    def finish(self) -> None:
+        assert self._held == b"\0\0"
+        super().write(struct.pack("<H", _STAMP_BYTES) + _STAMP % time.time_ns())
+
+
+@contextlib.contextmanager
+def _open(path: str) -> Iterator[IO[bytes]]:
+    fs, name = url_to_fs(path)
+    try:
+        # A remote file is fetched once, not once to verify it and again to load it.
+        file = open(name, "rb") if isinstance(fs, LocalFileSystem) else io.BytesIO(fs.cat_file(name))  # noqa: SIM115
+    except FileNotFoundError:
+        raise MissingCheckpoint(f"Checkpoint file not found: {path}. It must exist where rank 0 runs.") from None
+    with file:
+        yield file
+
+
+def _verify_zip(file: IO[bytes], path: str) -> bool:
+    """Check every record against its CRC. Return False if the file does not begin as a zip archive does."""
+    is_zip = file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
+    file.seek(0)
+    if not is_zip:
+        return False
+    try:
+        with zipfile.ZipFile(file) as archive:
+            for record in archive.infolist():
+                if record.external_attr & _DOS_FOLDER and not record.is_dir():  # torch would leave the tensor unset
+                    raise zipfile.BadZipFile(f"Bad attributes for {record.filename!r}")
+                if record.CRC:  # 0 where torch.serialization.set_crc32_options turned them off
+                    with archive.open(record) as content:
+                        while content.read(_CHUNK):
+                            pass
+    except MemoryError:
+        raise
+    except Exception as error:  # a bad header makes zipfile raise almost anything
+        raise _damaged(path, str(error) or type(error).__name__) from error
+    return True
+
+
+def _damaged(path: str, cause: str) -> DamagedCheckpoint:
+    return DamagedCheckpoint(
+        f"Rank 0 refuses the checkpoint {path}: it is damaged or truncated ({cause}). Use an earlier checkpoint."
+    )

@@ -1,0 +1,30 @@
+"""Finds the weights that would make a checkpoint worthless."""
+
+import math
+from collections import defaultdict
+
+import torch
+from torch import Tensor, nn
+
+
+@torch.no_grad()
+def find_non_finite(module: nn.Module) -> set[tuple[str, str]]:
+    """Pairs of a name and ``"NaN"`` or ``"infinity"``. Buffers may hold infinity: masks and running extremes do."""
+    extremes: dict[torch.device, dict[str, Tensor]] = defaultdict(dict)
+    parameters = dict(module.named_parameters())
+    for name, tensor in (*parameters.items(), *module.named_buffers()):
+        if nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.layout is not torch.strided or not tensor.numel():
+            continue
+        values = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+        if values.is_floating_point():
+            # One pass, with no temporary and no overflow. NaN reaches both extremes.
+            pair = torch.aminmax(values.float() if values.element_size() == 1 else values)
+            extremes[tensor.device][name] = torch.stack(pair)
+    found = set()
+    for pairs in extremes.values():
+        for name, (least, most) in zip(pairs, torch.stack(list(pairs.values())).tolist(), strict=True):
+            if math.isnan(most):
+                found.add((name, "NaN"))
+            elif name in parameters and (math.isinf(least) or math.isinf(most)):
+                found.add((name, "infinity"))
+    return found
