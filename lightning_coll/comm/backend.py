@@ -4,26 +4,29 @@ Nothing here is checked across ranks. Every backend other than gloo is treated a
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_coll.comm.calls import waiting
+from lightning_coll.comm.calls import Turn, take_turn, waiting
 
 # torch 2.13 renamed both and deprecated the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
+Allocate = Callable[[int, torch.dtype], Tensor]
+
 
 class Transfer:
     """A collective in flight. Its tensors must stay untouched until ``wait``, which is safe to repeat."""
 
-    def __init__(self, label: str, ranks: Sequence[int], works: Sequence[Any] = ()) -> None:
+    def __init__(self, label: str, ranks: Sequence[int], works: Sequence[Any] = (), turn: Turn | None = None) -> None:
         self._label = label
         self._ranks = ranks
         self._works = works
+        self._turn = turn
         self._afterwards: list[Callable[[], object]] = []
 
     def then(self, action: Callable[[], object]) -> "Transfer":
@@ -35,7 +38,7 @@ class Transfer:
         """On CUDA this orders the current stream behind the transfer; on CPU it blocks."""
         works, self._works = self._works, ()
         if works:
-            with waiting(self._label, self._ranks):
+            with waiting(self._label, self._ranks, self._turn):
                 for work in works:
                     work.wait()
         afterwards, self._afterwards = self._afterwards, []
@@ -45,6 +48,9 @@ class Transfer:
 
 class Wire:
     """The data channel of one group, for its members. With no process group there is one rank."""
+
+    total_bytes_sent: ClassVar[int] = 0
+    """The sum of ``bytes_sent`` over all of this process's wires."""
 
     def __init__(self, process_group: dist.ProcessGroup | None) -> None:
         self.process_group = process_group
@@ -77,19 +83,39 @@ class Wire:
         group = self.process_group
         return self._start(label, flat, 1, lambda: [dist.all_to_all_single(received, flat, group=group, async_op=True)])
 
-    def reduce_scatter(self, flat: Tensor, label: str, scratch: Tensor | None = None) -> Transfer:
-        """Sum in place into this rank's slice of ``flat``; the other slices are undefined afterwards.
-
-        gloo needs room for a second ``flat``; pass ``scratch`` to save the allocation.
-        """
+    def reduce_scatter(self, flat: Tensor, label: str) -> Transfer:
+        """Sum in place into this rank's slice of ``flat``; the other slices are undefined afterwards."""
         own = flat.view(self.size, flat.numel() // self.size)[self.rank]
         if not self.is_gloo or self.size == 1:
             op = dist.ReduceOp.SUM
             return self._start(label, flat, 1, lambda: [_reduce_scatter(own, flat, op, self.process_group, True)])
         # gloo's own reduce-scatter is an all-reduce of a copy.
-        received = torch.empty_like(flat) if scratch is None else scratch
+        received = torch.empty_like(flat)
         others = [part for i, part in enumerate(received.view(self.size, own.numel())) if i != self.rank]
         return self.all_to_all(received, flat, label).then(lambda: [own.add_(part) for part in others])
+
+    def trade_slices(self, flat: Tensor, label: str, allocate: Allocate) -> tuple[Transfer, list[Tensor]]:
+        """Fetch this rank's slice of every rank's ``flat``, with no arithmetic. The slices are in rank order."""
+        slices = flat.view(self.size, -1)
+        if self.size > 1 and (flat.is_cuda or not self.is_gloo):
+            received = allocate(flat.numel(), flat.dtype)
+            return self.all_to_all(received, flat, label), list(received.view_as(slices))
+        # gloo's all-to-all would also copy the slice that stays here.
+        parts = list(allocate(flat.numel() - slices.shape[1], flat.dtype).view(-1, slices.shape[1]))
+        parts.insert(self.rank, slices[self.rank])
+        peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+
+        def launch() -> list[Any]:
+            receives = [dist.irecv(parts[peer], self.ranks[peer], self.process_group) for peer in peers]
+            return receives + [dist.isend(slices[peer], self.ranks[peer], self.process_group) for peer in peers]
+
+        return self._start(label, flat, 1, launch), parts
+
+    def sum_slices(self, flat: Tensor, label: str, allocate: Allocate) -> tuple[Transfer, list[Tensor]]:
+        """As ``trade_slices``, but the backend may add some or all of the slices on the way. Spoils ``flat``."""
+        if self.is_gloo:
+            return self.trade_slices(flat, label, allocate)
+        return self.reduce_scatter(flat, label), [flat.view(self.size, -1)[self.rank]]
 
     def _broadcast(self, flat: Tensor, root: int) -> Any:
         return dist.broadcast(flat, self.ranks[root], self.process_group, async_op=True)
@@ -97,5 +123,8 @@ class Wire:
     def _start(self, label: str, flat: Tensor, passes: int, launch: Callable[[], Sequence[Any]]) -> Transfer:
         if self.size == 1 or flat.numel() == 0:
             return Transfer(label, self.ranks)
-        self.bytes_sent += passes * flat.nbytes * (self.size - 1) // self.size
-        return Transfer(label, self.ranks, launch())
+        sent = passes * flat.nbytes * (self.size - 1) // self.size
+        self.bytes_sent += sent
+        Wire.total_bytes_sent += sent
+        turn = take_turn(self.process_group)
+        return Transfer(label, self.ranks, launch(), turn)
