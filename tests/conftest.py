@@ -7,6 +7,10 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 import lightning.pytorch  # noqa: F401
 import pytest
 import torch._dynamo  # noqa: F401  every optimizer imports it, which would cost each forked rank a second
+from lightning.fabric.plugins.environments import MPIEnvironment
+
+# Looking for MPI starts it, which takes a second and does not survive a fork. Tests of MPI run commands.
+MPIEnvironment.detect = staticmethod(lambda: False)
 
 
 @pytest.fixture(params=["gloo", "strict"])

@@ -127,9 +127,11 @@ def _be_rank(function, args, rank, world, port, backend, folder):
         faulthandler.register(signal.SIGQUIT, file=sys.stderr)
         _backend = backend
         os.environ.update(_rank_environment(rank, world, port, backend))
-        if backend == "strict":
-            importlib.import_module("tests.strict_backend")
-        (folder / f"{rank}.pickle").write_bytes(pickle.dumps(function(*args)))
+        strict = importlib.import_module("tests.strict_backend") if backend == "strict" else None
+        value = function(*args)
+        if strict:
+            strict.check_finished()
+        (folder / f"{rank}.pickle").write_bytes(pickle.dumps(value))
         code = 0
     except SystemExit as exit_request:
         code = exit_request.code or 0

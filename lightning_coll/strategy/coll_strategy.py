@@ -19,6 +19,7 @@ from lightning_coll.strategy.internals.base import DDPBase
 from lightning_coll.strategy.options import Options
 from lightning_coll.strategy.parts.checkpoint_files import CheckpointFiles
 from lightning_coll.strategy.parts.connection import Connection
+from lightning_coll.strategy.parts.determinism import Determinism
 from lightning_coll.strategy.parts.evaluation import Evaluation
 from lightning_coll.strategy.parts.hydra_run import HydraRun
 from lightning_coll.strategy.parts.metrics import Metrics
@@ -116,6 +117,7 @@ class CollStrategy(DDPBase):
         )
         self.patches = Patches()
         self.connection = Connection(self)
+        self.determinism = Determinism(self)
         self.process = ProcessSetup(self)
         self.supervision = Supervision(self)
         self.hydra_run = HydraRun(self)
@@ -137,6 +139,11 @@ class CollStrategy(DDPBase):
         """Tell the watchdog that the block may keep the other ranks waiting for up to ``seconds``."""
         return self.supervision.long_work(seconds)
 
+    @property
+    def micro_batch_index(self) -> int:
+        """The current training batch's position in the epoch, counted over all ranks."""
+        return self.training_data.micro_batch_index
+
     # What the parts share
 
     @property
@@ -147,7 +154,8 @@ class CollStrategy(DDPBase):
     @property
     def failing(self) -> bool:
         """Whether this rank is handling an exception, perhaps alone, so that no collective may be called."""
-        return self.lightning_module is not None and self.lightning_module.trainer.interrupted
+        module = self.lightning_module
+        return module is not None and module.trainer.interrupted and not self.preemption.stopping
 
     # Start and end
 

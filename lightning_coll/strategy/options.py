@@ -1,104 +1,36 @@
 """The strategy's options: read as people type them, and checked before any rank starts."""
 
-import difflib
-import math
-from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
-from datetime import timedelta
 from typing import Any
 
 from lightning_coll.errors import ConfigError
-
-_WORDS = {
-    **dict.fromkeys(("true", "on", "yes"), True),
-    **dict.fromkeys(("false", "off", "no"), False),
-    **dict.fromkeys(("none", "null"), None),
-}
-Reader = Callable[[Any], Any]
-
-
-class _Expected(Exception):
-    """A value was refused; the message says what would have been taken."""
-
-
-def _word(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    word = value.strip().lower().replace("-", "_")
-    return _WORDS.get(word, word)
-
-
-def _one_of(*allowed: Any) -> Reader:
-    def read(value: Any) -> Any:
-        word = _word(value)
-        if word in ("0", "1") or (type(word) is int and word in (0, 1)):
-            word = bool(int(word))
-        if word is False and False not in allowed:
-            word = None
-        if word in allowed:
-            return word
-        names = [str(choice) for choice in allowed]
-        hint = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(str(word), names, 1))
-        raise _Expected(f"one of {', '.join(map(repr, allowed))}.{hint}")
-
-    return read
-
-
-def _number(kind: type, least: float, below: float = math.inf, *, exclusive: bool = False) -> Reader:
-    def read(value: Any) -> Any:
-        try:
-            number = value.total_seconds() if isinstance(value, timedelta) else float(value)
-        except (TypeError, ValueError):
-            number = math.nan
-        in_range = least <= number < below and not (exclusive and number == least)
-        if isinstance(value, bool) or not in_range or (kind is int and not number.is_integer()):
-            bounds = f"{'above' if exclusive else 'of at least'} {least}" + (f", below {below}" * (below < math.inf))
-            raise _Expected(f"{'an integer' if kind is int else 'a number'} {bounds}.")
-        return value if type(value) is kind else kind(number)
-
-    return read
-
-
-def _optional(read: Reader) -> Reader:
-    return lambda value: None if _word(value) is None or _word(value) is False else read(value)
-
-
-def _list_of(read: Reader) -> Reader:
-    def read_all(value: Any) -> list[Any]:
-        if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
-            raise _Expected("a list.")
-        return [read(item) for item in value]
-
-    return read_all
-
-
-def _mapping_of(read: Reader) -> Reader:
-    def read_all(value: Any) -> dict[str, Any]:
-        if not isinstance(value, Mapping):
-            raise _Expected("a mapping from names to values.")
-        return {str(name): read(item) for name, item in value.items()}
-
-    return read_all
+from lightning_coll.strategy.readers import (
+    Expected,
+    Reader,
+    count,
+    flag,
+    index,
+    list_of,
+    mapping_of,
+    number,
+    one_of,
+    optional,
+    positive,
+)
 
 
 def _cpu_lists(value: Any) -> Any:
     if value is None or isinstance(value, str | int):
-        return "auto" if _one_of("auto", True, False, None)(value) else False
-    return _list_of(_list_of(_index))(value)
+        return "auto" if one_of("auto", True, False, None)(value) else False
+    return list_of(list_of(index))(value)
 
 
 def _class_name(value: Any) -> str:
     if isinstance(value, type):
         return f"{value.__module__}.{value.__qualname__}"
     if not isinstance(value, str):
-        raise _Expected("a list of optimizer classes or of their names.")
+        raise Expected("a list of optimizer classes or of their names.")
     return value
-
-
-_flag = _one_of(True, False)
-_index = _number(int, 0)
-_count = _number(int, 1)
-_positive = _number(float, 0, exclusive=True)
 
 
 def _option(default: Any, read: Reader, only: tuple[str, ...] = ()) -> Any:
@@ -110,36 +42,36 @@ def _option(default: Any, read: Reader, only: tuple[str, ...] = ()) -> Any:
 class Options:
     """Plain, comparable values. ``CollStrategy`` documents each."""
 
-    grad_sync: str = _option("all_reduce", _one_of("all_reduce", "reduce_scatter", "local_sgd", "torch_ddp"))
-    shard_gradients: bool = _option(True, _flag, ("reduce_scatter",))
-    bucket_mb: float = _option(25.0, _positive)
-    compression: str | None = _option(None, _one_of(None, "bf16", "fp16", "powersgd"), ("all_reduce", "reduce_scatter"))
-    powersgd_rank: int = _option(4, _count, ("all_reduce",))
-    overlap_param_gather: bool = _option(False, _flag, ("reduce_scatter",))
-    elementwise_optimizers: list[str] | None = _option(None, _optional(_list_of(_class_name)))
-    sync_every: int = _option(16, _count, ("local_sgd",))
-    outer_lr: float = _option(1.0, _positive, ("local_sgd",))
-    outer_momentum: float = _option(0.0, _number(float, 0, 1), ("local_sgd",))
-    sites: list[str] | None = _option(None, _optional(_list_of(str)), ("local_sgd",))
-    deterministic: bool | str | None = _option(None, _one_of(None, False, "warn", True, "invariant"))
-    seed: int | None = _option(None, _optional(_number(int, 0, 2**32)))
-    micro_batches_per_step: int | None = _option(None, _optional(_count))
+    grad_sync: str = _option("all_reduce", one_of("all_reduce", "reduce_scatter", "local_sgd", "torch_ddp"))
+    shard_gradients: bool = _option(True, flag, ("reduce_scatter",))
+    bucket_mb: float = _option(25.0, positive)
+    compression: str | None = _option(None, one_of(None, "bf16", "fp16", "powersgd"), ("all_reduce", "reduce_scatter"))
+    powersgd_rank: int = _option(4, count, ("all_reduce",))
+    overlap_param_gather: bool = _option(False, flag, ("reduce_scatter",))
+    elementwise_optimizers: list[str] | None = _option(None, optional(list_of(_class_name)))
+    sync_every: int = _option(16, count, ("local_sgd",))
+    outer_lr: float = _option(1.0, positive, ("local_sgd",))
+    outer_momentum: float = _option(0.0, number(float, 0, 1), ("local_sgd",))
+    sites: list[str] | None = _option(None, optional(list_of(str)), ("local_sgd",))
+    deterministic: bool | str | None = _option(None, one_of(None, False, "warn", True, "invariant"))
+    seed: int | None = _option(None, optional(number(int, 0, 2**32)))
+    micro_batches_per_step: int | None = _option(None, optional(count))
     pin_cpus: bool | str | list[list[int]] = _option("auto", _cpu_lists)
-    num_threads: int | None = _option(None, _optional(_count))
-    groups: dict[str, list[int]] | None = _option(None, _optional(_mapping_of(_list_of(_index))))
-    exact_eval: bool = _option(True, _flag)
-    hang_timeout_s: float | None = _option(1800.0, _optional(_positive))
-    timeout: float | None = _option(None, _optional(_positive))
-    start_method: str = _option("popen", _one_of("popen", "spawn", "fork", "forkserver"))
-    find_unused_parameters: bool = _option(True, _flag, ("torch_ddp",))
-    ddp_kwargs: dict[str, Any] | None = _option(None, _optional(_mapping_of(lambda item: item)), ("torch_ddp",))
+    num_threads: int | None = _option(None, optional(count))
+    groups: dict[str, list[int]] | None = _option(None, optional(mapping_of(list_of(index))))
+    exact_eval: bool = _option(True, flag)
+    hang_timeout_s: float | None = _option(1800.0, optional(positive))
+    timeout: float | None = _option(None, optional(positive))
+    start_method: str = _option("popen", one_of("popen", "spawn", "fork", "forkserver"))
+    find_unused_parameters: bool = _option(True, flag, ("torch_ddp",))
+    ddp_kwargs: dict[str, Any] | None = _option(None, optional(mapping_of(lambda item: item)), ("torch_ddp",))
 
     def __post_init__(self) -> None:
         for option in fields(self):
             given = getattr(self, option.name)
             try:
                 value = option.metadata["read"](given)
-            except _Expected as expected:
+            except Expected as expected:
                 raise ConfigError(f"CollStrategy({option.name}={given!r}): expected {expected}") from None
             setattr(self, option.name, value)
             modes = option.metadata["only"]

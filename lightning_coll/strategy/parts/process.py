@@ -13,7 +13,6 @@ from typing_extensions import override
 from lightning_coll.errors import ConfigError
 from lightning_coll.local import affinity, devices
 from lightning_coll.local.logs import router
-from lightning_coll.strategy.parts.determinism import Determinism
 from lightning_coll.strategy.parts.part import Part
 from lightning_coll.strategy.run_folder import hydra_folder, trainer_folder
 
@@ -26,7 +25,6 @@ class ProcessSetup(Part):
 
     def __init__(self, strategy: "CollStrategy") -> None:
         super().__init__(strategy)
-        vars(strategy).setdefault("determinism", Determinism(strategy))
         self.pinning = ""
         """How this rank came by its CPUs, in a few words."""
         self._undo = ExitStack()
