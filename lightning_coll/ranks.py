@@ -53,7 +53,7 @@ def get_global_rank() -> int:
 
 def get_local_rank() -> int:
     """This process's index among the ranks of its host."""
-    return read_placement().local_rank
+    return read_placement().local_rank if joined.local_rank is None else joined.local_rank
 
 
 def get_world_size() -> int:

@@ -187,6 +187,17 @@ class GroupManager:
 
     # Following torch's default group: for this package's own use
 
+    def resolve(self, group: str | Group | None) -> Group:
+        """The group that a collective's ``group=`` argument means."""
+        if isinstance(group, Group):
+            return group
+        if group is None or group == "world":
+            self.attach()  # every rank is here, so a default group that other code has made can be taken up
+            return self.world
+        if not isinstance(group, str):
+            raise TypeError(f"group={group!r}: expected a name, or a group from groups.create.")
+        return self[group]
+
     def attach(self, timeout: timedelta | None = None) -> None:
         """Build the built-in groups on torch's default group, unless that is done. The first call is collective."""
         default = dist.group.WORLD

@@ -2,8 +2,10 @@
 
 import atexit
 import functools
+import importlib
 import os
 import socket
+import sys
 import time
 import uuid
 from datetime import timedelta
@@ -12,11 +14,13 @@ import torch
 import torch.distributed as dist
 
 from lightning_coll.comm.groups import groups
+from lightning_coll.comm.interfaces import address_towards, steer_gloo
 from lightning_coll.errors import CollError, ConfigError
 from lightning_coll.local.placement import MPI_LAUNCHERS, Placement, joined
 from lightning_coll.ranks import get_master_addr, get_master_port
 
 _inherited: list[object] = []
+_stores: dict[tuple[object, ...], dist.Store] = {}
 
 
 def meeting_point(placement: Placement) -> tuple[str, int]:
@@ -43,7 +47,12 @@ def open_world(
     if meeting is not None:
         os.environ.update(MASTER_ADDR=meeting[0], MASTER_PORT=str(meeting[1]))
         store = _store(meeting, rank, size, os.getpid(), timeout)
-        store = dist.PrefixStore(_fresh_prefix(store, rank, size, timeout), store)
+        address = address_towards(meeting[0])
+        store = _meet(store, rank, size, address, timeout)
+        # Rank 0's host may know its own name as loopback only; it then takes the route to another rank.
+        other = store.get("outside").decode()
+        if address := address or (address_towards(other) if other else None):
+            steer_gloo(address)
     bound = None if device.type == "cpu" else device
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout, device_id=bound)
     atexit.unregister(_close_at_exit)
@@ -55,18 +64,21 @@ def close_world() -> None:
     if groups.inherited:  # freeing a parent's groups would wait for threads that were not forked
         _inherited.append(dist.group.WORLD)
     groups.detach()
-    joined.device = None
+    joined.device = joined.local_rank = None
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
 def _close_at_exit(pid: int) -> None:
+    if pid != os.getpid():
+        return
+    failed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")  # an exception is ending the script
+    if failed and "mpi4py.MPI" in sys.modules:  # finalizing MPI would wait for ranks that wait for this one
+        importlib.import_module("mpi4py.run").set_abort_status(1)
     # NCCL warns of a group that is left, and gloo's threads can abort an interpreter that is shutting down.
-    if pid == os.getpid():
+    # But NCCL first finishes its collectives, which it never will if this rank has failed alone.
+    if not (failed and dist.is_initialized() and "nccl" in dist.get_backend_config()):
         close_world()
-
-
-_stores: dict[tuple[object, ...], dist.Store] = {}
 
 
 def _store(meeting: tuple[str, int], rank: int, size: int, pid: int, timeout: timedelta) -> dist.Store:
@@ -78,8 +90,8 @@ def _store(meeting: tuple[str, int], rank: int, size: int, pid: int, timeout: ti
     return _stores[key]
 
 
-def _fresh_prefix(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:
-    """A key prefix that all ranks share and that no earlier group has used.
+def _meet(store: dist.Store, rank: int, size: int, address: str | None, timeout: timedelta) -> dist.Store:
+    """Return a part of ``store`` that no earlier group has used. Its key "outside" holds some rank's ``address``.
 
     torchrun keeps its store across restarts, and a new worker that reads a dead one's address fails. Its restart
     count will not serve, as it can differ by node. So each rank draws a new ticket, and rank 0 answers the tickets.
@@ -87,9 +99,12 @@ def _fresh_prefix(store: dist.Store, rank: int, size: int, timeout: timedelta) -
     if rank > 0:
         ticket = store.add("lightning_coll/tickets", 1)
         prefix = store.get(f"lightning_coll/answer/{ticket}").decode()
+        if address:
+            store.set(f"{prefix}/address", address)
         store.add(f"{prefix}/arrived", 1)
-        return prefix
+        return dist.PrefixStore(prefix, store)
     prefix = f"lightning_coll/{uuid.uuid4().hex}"
+    store.set(f"{prefix}/address", address or "")
     answered = store.add("lightning_coll/answered", 0)
     deadline = time.monotonic() + timeout.total_seconds()
     while (arrived := 1 + store.add(f"{prefix}/arrived", 0)) < size:
@@ -102,7 +117,9 @@ def _fresh_prefix(store: dist.Store, rank: int, size: int, timeout: timedelta) -
             answered = store.add("lightning_coll/answered", 1)
             store.set(f"lightning_coll/answer/{answered}", prefix)
         time.sleep(0.005)
-    return prefix
+    fresh = dist.PrefixStore(prefix, store)
+    fresh.set("outside", store.get(f"{prefix}/address").decode())
+    return fresh
 
 
 @functools.cache
@@ -113,7 +130,8 @@ def _ask_mpi(placement: Placement, address: str | None, port: int | None) -> tup
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise ConfigError(
-            f"{who}, but it cannot find the others ({error}). Install mpi4py: pip install 'lightning-coll[mpi]', {advice}"
+            f"{who}, but it cannot find the others ({error}). "
+            f"Install mpi4py, with pip install 'lightning-coll[mpi]', {advice}"
         ) from None
     world = MPI.COMM_WORLD
     if world.Get_size() != placement.world_size:

@@ -1,6 +1,7 @@
 """Where this process stands in its job, as its launcher's environment variables tell it."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
@@ -21,6 +22,8 @@ class Placement(NamedTuple):
     rank: int
     world_size: int
     local_rank: int
+    local_size: int | None = None
+    """The number of ranks on this host, where the launcher gives it."""
     node: int | None = None
     """The host's index, where the launcher gives one."""
     exact: bool = True
@@ -32,24 +35,28 @@ class Joined:
     """What is known only once this process has joined its job."""
 
     device: "torch.device | None" = None
+    local_rank: int | None = None
     barrier: Callable[[], object] | None = None
+    """The world's barrier, for as long as the groups exist."""
+    federated: bool = False
 
 
 joined = Joined()
 
-# Each launcher's variables for the rank, the world size and the local rank.
+# Each launcher's variables for the rank, the world size, the local rank and the local size.
 _MPI_VARIABLES = {
-    "openmpi": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
-    "mvapich": ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK"),
-    "mpich": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
+    "openmpi": tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
+    "mvapich": tuple(f"MV2_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
+    "mpich": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 }
+_TORCH_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 MPI_LAUNCHERS = tuple(_MPI_VARIABLES)
 
 
 def read_placement() -> Placement:
     """Read the environment. Where launchers are nested, the one that can only be the inner one wins."""
     if "TORCHELASTIC_RUN_ID" in os.environ and "RANK" in os.environ:
-        return _read("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "GROUP_RANK")
+        return _read("torchrun", *_TORCH_VARIABLES)._replace(node=integer("GROUP_RANK"))
     layout = _layout()
     if layout and "LOCAL_RANK" in os.environ and integer("WORLD_SIZE") in (None, layout[0] * layout[1]):
         return _lightning(layout)
@@ -60,7 +67,7 @@ def read_placement() -> Placement:
         return outside
     if layout or "LOCAL_RANK" in os.environ or integer("NODE_RANK") or (integer("WORLD_SIZE") or 1) > 1:
         return _lightning(layout)
-    return outside or Placement("none", 0, 1, 0)
+    return outside or Placement("none", 0, 1, 0, 1)
 
 
 def read_mpi_or_slurm() -> Placement | None:
@@ -70,14 +77,17 @@ def read_mpi_or_slurm() -> Placement | None:
         if names[0] in os.environ and (names[2] in os.environ or not in_slurm_step()):
             return _read(launcher, *names)
     if in_slurm_step():
-        return _read("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_NODEID")
+        size_name = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in os.environ else "SLURM_NTASKS"
+        placement, node = _read("srun", "SLURM_PROCID", size_name, "SLURM_LOCALID"), integer("SLURM_NODEID")
+        return placement._replace(node=node, local_size=_slurm_local_size(node or 0))
     return None
 
 
 def in_slurm_step() -> bool:
     """Whether ``srun`` started this process. The shells of ``sbatch`` and ``salloc`` have most of its variables too."""
     # Slurm numbers its own steps, such as the interactive shell, from the top of the 32-bit range.
-    return "SLURM_STEP_NUM_TASKS" in os.environ and (integer("SLURM_STEP_ID") or 0) < 0xFFFFFFF0
+    step = os.environ.get("SLURM_STEP_ID")
+    return "SLURM_STEP_NUM_TASKS" in os.environ if step is None else step.isdecimal() and int(step) < 0xFFFFFFF0
 
 
 def integer(name: str, least: int = 0, below: int | None = None) -> int | None:
@@ -91,23 +101,31 @@ def integer(name: str, least: int = 0, below: int | None = None) -> int | None:
     return int(text)
 
 
-def _read(launcher: str, rank_name: str, size_name: str, local_name: str, node_name: str | None = None) -> Placement:
+def _read(launcher: str, rank_name: str, size_name: str, local_name: str, local_size_name: str = "") -> Placement:
     rank, size = integer(rank_name), integer(size_name, least=1)
     if rank is None or size is None:
         raise ConfigError(f"Only one of the environment variables {rank_name} and {size_name} is set. Set both.")
     for name in (rank_name, local_name):
         if (integer(name) or 0) >= size:
             raise ConfigError(f"The environment variable {name}={os.environ[name]} must be below {size_name}={size}.")
-    return Placement(launcher, rank, size, integer(local_name) or 0, integer(node_name) if node_name else None)
+    local_rank = integer(local_name if local_name in os.environ else "LOCAL_RANK") or 0
+    return Placement(launcher, rank, size, local_rank, integer(local_size_name, least=1) if local_size_name else None)
+
+
+def _slurm_local_size(node: int) -> int | None:
+    """Read a list such as ``4(x2),3``."""
+    entries = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    counts = [int(count) for count, repeats in entries for _ in range(int(repeats or 1))]
+    return counts[node] if node < len(counts) else None
 
 
 def _by_hand() -> Placement:
     if "WORLD_SIZE" not in os.environ:  # Lightning deletes it after each run
         rank = integer("RANK") or 0
-        return Placement("environment", rank, rank + 1, integer("LOCAL_RANK") or 0, _node(), exact=False)
-    placement = _read("environment", "RANK", "WORLD_SIZE", "LOCAL_RANK")._replace(node=_node())
+        return Placement("environment", rank, rank + 1, integer("LOCAL_RANK") or 0, node=_node(), exact=False)
+    placement = _read("environment", *_TORCH_VARIABLES)._replace(node=_node())
     outside = None if "LOCAL_RANK" in os.environ else read_mpi_or_slurm()  # as in RANK=$SLURM_PROCID
-    return placement._replace(local_rank=outside.local_rank) if outside else placement
+    return placement._replace(local_rank=outside.local_rank, local_size=outside.local_size) if outside else placement
 
 
 def _lightning(layout: tuple[int, int] | None) -> Placement:
@@ -121,7 +139,7 @@ def _lightning(layout: tuple[int, int] | None) -> Placement:
             "rank(s). Correct them, WORLD_SIZE, or the Trainer's devices and num_nodes."
         )
     exact = size is not None and (node == 0 or per_node is not None or size == node + 1)
-    return Placement("lightning", rank, size or rank + 1, local_rank, node, exact)
+    return Placement("lightning", rank, size or rank + 1, local_rank, per_node, node, exact)
 
 
 def _node() -> int | None:

@@ -1,0 +1,64 @@
+"""Collectives that stay on the host. Objects are pickled, so a rank can run any code on the others."""
+
+import pickle
+from typing import Any, TypeVar
+
+from lightning_coll.comm.groups import Group, groups
+from lightning_coll.errors import CollError, GroupError
+
+T = TypeVar("T")
+
+
+def barrier(*, group: str | Group | None = None) -> None:
+    """Wait until every member has called this. It does not wait for work queued on a GPU."""
+    group = groups.resolve(group)
+    group.control.vote(describe("barrier", group))
+
+
+def broadcast_object(value: T, root: int | None = None, *, group: str | Group | None = None) -> T:
+    """Return the picklable ``value`` of global rank ``root``, by default the group's first."""
+    group = groups.resolve(group)
+    root = group.ranks[0] if root is None else root
+    call = describe("broadcast_object", group, f"root={root}")
+    if root not in group:
+        group.control.vote(call)
+        raise not_a_member(root, group)
+    if group.size == 1:
+        group.control.vote(call)
+        return value
+    is_root = group.ranks[group.rank] == root
+    message = group.control.broadcast(call, _pack(value) if is_root else b"", root)
+    return value if is_root and isinstance(message, bytes) else _unpack(message, root)
+
+
+def all_gather_object(value: T, *, group: str | Group | None = None) -> list[T]:
+    """Return each member's picklable ``value``, in rank order."""
+    group = groups.resolve(group)
+    if group.control.process_group is None:
+        return [value]
+    messages = group.control.gather(describe("all_gather_object", group), _pack(value))
+    return [_unpack(message, rank) for rank, message in zip(group.ranks, messages, strict=True)]
+
+
+def describe(name: str, group: Group, *details: str) -> str:
+    """The text that members compare, and that errors and hang reports show."""
+    arguments = ", ".join(details if group.name == "world" else (*details, f"group={group.name!r}"))
+    return f"{name}({arguments})" if arguments else name
+
+
+def not_a_member(root: object, group: Group) -> GroupError:
+    return GroupError(f"root={root!r} is not in the group {group.name!r}. Give one of the global ranks {group.ranks}.")
+
+
+def _pack(value: object) -> bytes | str:
+    """The pickle, or else the reason: every rank must learn of a failure, or it would wait for the data."""
+    try:
+        return pickle.dumps(value)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def _unpack(message: bytes | str, rank: int) -> Any:
+    if isinstance(message, str):
+        raise CollError(f"Rank {rank} could not pickle its object ({message}). Send plain data instead.")
+    return pickle.loads(message)

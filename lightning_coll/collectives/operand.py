@@ -1,0 +1,64 @@
+"""Carries a caller's tensor or NumPy array to the flat buffer that a backend needs, and the result back."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_NUMPY_KINDS = "biufc"
+
+
+def summarize(data: object) -> str:
+    """What all ranks must have in common, such as ``float32[2, 3]``. Tensors and arrays may be mixed."""
+    if isinstance(data, Tensor):
+        layout = "" if data.layout == torch.strided else f"{data.layout} "
+        return f"{layout}{str(data.dtype).removeprefix('torch.')}{list(data.shape)}"
+    return f"{data.dtype.name}{list(data.shape)}" if isinstance(data, np.ndarray) else type(data).__name__
+
+
+class Operand:
+    """The argument of a collective, seen as a tensor."""
+
+    def __init__(self, data: Any, name: str) -> None:
+        self._data = data
+        self._is_copy = False
+        if isinstance(data, Tensor) and data.layout == torch.strided and not data.is_quantized:
+            self.tensor = data.detach()
+        elif isinstance(data, np.ndarray) and data.dtype.kind in _NUMPY_KINDS:
+            # torch can share neither a reversed, a byte-swapped nor a read-only array.
+            self._is_copy = not (data.flags.carray and data.dtype.isnative and min(data.strides, default=0) >= 0)
+            shareable = np.array(data, np.dtype(data.dtype.name), order="C") if self._is_copy else data
+            self.tensor = torch.from_numpy(shareable)
+        else:
+            raise TypeError(
+                f"{name} takes a dense tensor or a numeric NumPy array, not {summarize(data)}. "
+                "Convert it, or use broadcast_object or all_gather_object."
+            )
+
+    def require_writable(self, name: str) -> None:
+        if isinstance(self._data, np.ndarray):
+            writable = self._data.flags.writeable
+        else:  # an expanded tensor has one place for several results
+            steps = zip(self.tensor.shape, self.tensor.stride(), strict=True)
+            writable = self.tensor.numel() == 0 or not any(length > 1 and stride == 0 for length, stride in steps)
+        if not writable:
+            raise ValueError(f"{name} works in place, but its argument is read-only or expanded. Pass a copy.")
+
+    def flat(self, device: torch.device) -> Tensor:
+        """The elements in row-major order. This is the caller's own memory wherever that is possible."""
+        dense = self.tensor.resolve_conj().resolve_neg().to(device).contiguous()
+        return dense.as_strided((dense.numel(),), (1,))  # view(-1) can keep an odd stride on a single element
+
+    def overwrite(self, flat: Tensor) -> Any:
+        """Store ``flat`` in the caller's data, and return that."""
+        if flat.data_ptr() != self.tensor.data_ptr() or flat.device != self.tensor.device:
+            self.tensor.copy_(flat.view(self.tensor.shape))
+        if self._is_copy:
+            self._data[...] = self.tensor.numpy()
+        return self._data
+
+    def new(self, values: Tensor) -> Any:
+        """``values`` as the caller's kind of data, on the caller's device."""
+        values = values.to(self.tensor.device)
+        return values.numpy() if isinstance(self._data, np.ndarray) else values
