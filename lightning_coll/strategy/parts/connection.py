@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 from lightning.pytorch.plugins.environments import LightningEnvironment
@@ -11,8 +12,14 @@ from lightning_coll.comm.control import ControlChannel
 from lightning_coll.comm.groups import groups
 from lightning_coll.comm.startup import close_world, open_world
 from lightning_coll.errors import ConfigError
+from lightning_coll.local.logs import get_logger
 from lightning_coll.local.placement import LAYOUT_VARIABLE, joined
+from lightning_coll.strategy.cluster import choose_environment
+from lightning_coll.strategy.internals.cluster import replace_environment
 from lightning_coll.strategy.parts.part import Part
+
+if TYPE_CHECKING:
+    from lightning_coll.strategy.coll_strategy import CollStrategy
 
 
 class Connection(Part):
@@ -28,8 +35,19 @@ class Connection(Part):
         """The world's data channel."""
         return groups.world.wire
 
+    def __init__(self, strategy: "CollStrategy") -> None:
+        super().__init__(strategy)
+        self._environment_was_given = strategy.cluster_environment is not None
+
     def configure_launcher(self) -> None:
-        if self.options.start_method == "popen":  # under the others this process is no rank, only their parent
+        strategy, forks = self.strategy, self.options.start_method != "popen"
+        picked = strategy.cluster_environment
+        assert picked is not None
+        if not self._environment_was_given:
+            environment = choose_environment(picked, strategy.num_nodes, strategy.num_processes, forks)
+            if environment is not picked:
+                replace_environment(strategy, environment)
+        if not forks:  # otherwise this process is no rank, only their parent
             self._export_layout()
 
     def connect(self, setup_environment: Callable[[], None]) -> None:
@@ -39,10 +57,14 @@ class Connection(Part):
             close_world()
         self.strategy.patches.wrap(self.strategy, "setup_distributed", self._setup_distributed)
         setup_environment()
-        joined.device = self.strategy.root_device
+        joined.device, joined.local_rank = self.strategy.root_device, self.strategy.local_rank
+        joined.federated = self.options.grad_sync == "local_sgd"
         groups.attach(self.strategy.supervision.group_timeout())
         self.control.vote(f"CollStrategy(groups={self.options.groups})")
         groups.create_groups(self.options.groups or {})
+
+    def teardown(self) -> None:
+        joined.federated = False
 
     def _setup_distributed(self, setup_distributed: Callable[[], None]) -> None:
         strategy, environment = self.strategy, self.strategy.cluster_environment
@@ -52,6 +74,8 @@ class Connection(Part):
             backend = strategy.process_group_backend or dist.get_default_backend_for_device(device)
             meeting = environment.main_address, environment.main_port
             open_world(backend, rank, size, meeting, device, strategy.supervision.group_timeout())
+            if rank == 0:
+                get_logger(__name__).info("Connected %d rank(s) over %s", size, backend)
         elif (dist.get_rank(), dist.get_world_size()) != (rank, size):
             raise ConfigError(
                 f"This process is already rank {dist.get_rank()} of {dist.get_world_size()}, but the Trainer would "
