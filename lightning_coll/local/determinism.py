@@ -1,16 +1,19 @@
 """Deterministic mode: torch, cuDNN, cuBLAS and the communication backend, switched together."""
 
+import logging
 import os
 import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from lightning_coll.errors import ConfigError
 from lightning_coll.local.logs import get_logger
+from lightning_coll.ranks import local_rank0
 
 log = get_logger(__name__)
 
@@ -36,6 +39,8 @@ _HCCL_OFF = _Variable("HCCL_DETERMINISTIC", ("false", ""), "hccl")
 
 _requested: Mode | None = None
 _displaced: dict[str, str | None] = {}  # what the variables held before set_deterministic changed them
+# The world group outlives a run and its variables, and keeps the settings that it was built with.
+_group_modes: "weakref.WeakKeyDictionary[Any, Mode]" = weakref.WeakKeyDictionary()
 
 
 def set_deterministic(mode: Mode = True, *, backend: str | None = None) -> None:
@@ -54,13 +59,14 @@ def set_deterministic(mode: Mode = True, *, backend: str | None = None) -> None:
         hint = " 'invariant' is an option of CollStrategy." if mode == "invariant" else ""
         raise ConfigError(f"set_deterministic({mode!r}): expected True, False or 'warn'.{hint}")
     if dist.is_initialized():
-        if mode != current_mode():
+        if mode == current_mode():
+            return
+        if not mode or mode != _group_modes.get(dist.group.WORLD):
             raise ConfigError(
                 f"Rank {dist.get_rank()}: set_deterministic({mode!r}) comes too late. The process group already "
                 f"exists and the mode is {current_mode()!r}. Call it at the top of the script, before the ranks "
                 f"connect, or pass CollStrategy(deterministic={mode!r})."
             )
-        return
     if not mode:
         _put_back(_displaced)
         _displaced.clear()
@@ -81,8 +87,17 @@ def current_mode() -> Mode:
     return "warn" if torch.is_deterministic_algorithms_warn_only_enabled() else True
 
 
-def missing_backend_variables(backend: str) -> list[str]:
-    """``NAME=value`` for each variable that a group of ``backend``, if built now, would lack for determinism."""
+def note_new_group() -> None:
+    """Remember the settings under which the world group has just been built."""
+    if not missing_backend_variables():
+        _group_modes[dist.group.WORLD] = current_mode()
+
+
+def missing_backend_variables() -> list[str]:
+    """``NAME=value`` for each variable that determinism needs, and that the world group was built without."""
+    if dist.group.WORLD in _group_modes:
+        return []
+    backend = str(dist.get_backend())
     wanted = [variable for variable in _variables(True, backend) if variable.backend and variable.backend in backend]
     return [f"{variable.name}={variable.values[0]}" for variable in wanted if not variable.is_right()]
 
@@ -115,7 +130,8 @@ def _apply(mode: Mode, backend: str) -> dict[str, str | None]:
             name, value = variable.name, variable.values[0]
             found = displaced[name] = os.environ.get(name)
             if found:
-                log.warning("%s=%s conflicts with deterministic=%r; using %s=%s.", name, found, mode, name, value)
+                level = logging.WARNING if local_rank0() else logging.INFO  # the ranks of a host share a shell
+                log.log(level, "%s=%s conflicts with deterministic=%r; using %s=%s.", name, found, mode, name, value)
             os.environ[name] = value
     return displaced
 

@@ -5,13 +5,14 @@ import torch.distributed as dist
 
 from lightning_coll.errors import ConfigError
 from lightning_coll.local.logs import get_logger
+from lightning_coll.local.placement import joined
+from lightning_coll.ranks import get_local_rank
 
 log = get_logger(__name__)
 
 _ALIASES = {"gpu": "cuda", "ascend": "npu"}
 _TARGETS = ("cpu", "cuda", "xpu", "npu")
 
-_bound: torch.device | None = None
 _chosen: torch.device | None = None  # by the user, through set_device
 
 
@@ -30,15 +31,10 @@ def set_device(target: str | torch.device, index: int | None = None) -> torch.de
         device = _resolve(target, index)
     except ConfigError as error:
         call = f"set_device({target!r}{'' if index is None else f', {index!r}'})"
-        raise ConfigError(f"Local rank {_local_rank()}: {call}: {error}") from None
+        raise ConfigError(f"Local rank {get_local_rank()}: {call}: {error}") from None
     _bind(device)
     _chosen = device
     return device
-
-
-def bound_device() -> torch.device | None:
-    """The device that ``set_device`` or the strategy has bound, if any."""
-    return _bound
 
 
 def bind_for_trainer(device: torch.device) -> None:
@@ -46,10 +42,10 @@ def bind_for_trainer(device: torch.device) -> None:
     device = torch.device("cpu") if device.type == "cpu" else device
     if _chosen not in (None, device):
         raise ConfigError(
-            f"Local rank {_local_rank()}: set_device chose {_chosen}, but the Trainer gives this rank {device}. "
+            f"Local rank {get_local_rank()}: set_device chose {_chosen}, but the Trainer gives this rank {device}. "
             "Make the Trainer's accelerator and devices agree with it, or remove the set_device call."
         )
-    first = _bound is None
+    first = joined.device is None
     _bind(device)
     if first and device.type == "cuda" and (stray := [i for i in _cuda_contexts() if i != device.index]):
         log.warning(
@@ -86,14 +82,14 @@ def _resolve(target: object, index: object) -> torch.device:
     if colon and index not in (None, int(suffix)):
         raise ConfigError("the two indices differ. Give only one.")
     device = _existing(kind, int(suffix) if colon else index)
-    if _bound is not None and device != _bound and _in_use(_bound):
-        raise ConfigError(f"{_bound} is already in use. Choose the device once, at the top of the script.")
+    if joined.device is not None and device != joined.device and _in_use(joined.device):
+        raise ConfigError(f"{joined.device} is already in use. Choose the device once, at the top of the script.")
     return device
 
 
 def _existing(kind: str, index: int | None) -> torch.device:
     if kind == "cpu":
-        if index not in (None, 0, _local_rank()):
+        if index not in (None, 0, get_local_rank()):
             raise ConfigError("there is one CPU device. Leave the index out; pin_cpus chooses cores.")
         return torch.device("cpu")
     count = getattr(torch, kind).device_count() if hasattr(torch, kind) else 0
@@ -102,7 +98,7 @@ def _existing(kind: str, index: int | None) -> torch.device:
             f"torch {torch.__version__} sees no {kind} device. Check its build and the driver, or use 'cpu'."
         )
     if index is None:
-        index = _local_rank() if count > 1 else 0
+        index = get_local_rank() if count > 1 else 0
     if index >= count:
         raise ConfigError(f"index {index} is out of range: this process sees {kind}:0 to {kind}:{count - 1}.")
     return torch.device(kind, index)
@@ -115,19 +111,12 @@ def _in_use(device: torch.device) -> bool:
 
 
 def _bind(device: torch.device) -> None:
-    global _bound
     if device.type in _TARGETS and device.type != "cpu":
         getattr(torch, device.type).set_device(device)
-    _bound = device
+    joined.device = device
 
 
 def _cuda_contexts() -> list[int]:
     # torch has no public way to ask without creating the context.
     has_context = getattr(torch._C, "_cuda_hasPrimaryContext", lambda index: False)
     return [index for index in range(torch.cuda.device_count()) if has_context(index)]
-
-
-def _local_rank() -> int:
-    import os
-
-    return int(os.environ.get("LOCAL_RANK", 0))

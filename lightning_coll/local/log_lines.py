@@ -2,13 +2,13 @@
 
 import json
 import logging
-import os
 import socket
 import traceback
 from datetime import datetime
 from typing import NamedTuple
 
-import torch.distributed as dist
+from lightning_coll.errors import ConfigError
+from lightning_coll.ranks import get_global_rank
 
 
 class Entry(NamedTuple):
@@ -57,4 +57,7 @@ def _body(entry: Entry) -> str:
 
 
 def _rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", 0)))
+    try:
+        return get_global_rank()
+    except ConfigError:  # a malformed variable is reported where it matters, perhaps by this very record
+        return 0

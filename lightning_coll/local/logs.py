@@ -35,6 +35,22 @@ class Router(logging.Handler):
         """What was logged before the run folder was known."""
         self._least: int | None = None  # the lowest level that is kept, while capturing
         self._file: TextIO | None = None
+        self._defaulted: set[logging.Logger] = set()  # those whose level is not the application's choice
+
+    def adopt(self, logger: logging.Logger) -> None:
+        """See ``logger``'s records before its other handlers do, from INFO up unless it has been given a level."""
+        if self in logger.handlers:
+            return
+        logger.handlers = [self, *logger.handlers]
+        chosen = any(each.level for each in _chain(logger) if each.parent is not None)
+        if not chosen and (self._least is not None or logger.getEffectiveLevel() > logging.INFO):
+            logger.setLevel(self._least or logging.INFO)
+            self._defaulted.add(logger)
+
+    def _move_defaults(self, old: int, new: int) -> None:
+        self._defaulted = {logger for logger in self._defaulted if logger.level == old}
+        for logger in self._defaulted:
+            logger.setLevel(new)
 
     @contextmanager
     def capturing(self, level: int, speakers: Collection[int] | None, as_json: bool) -> Iterator[None]:
@@ -45,12 +61,13 @@ class Router(logging.Handler):
             for name, value in (("speakers", speakers), ("as_json", as_json), ("_least", level)):
                 undo.callback(setattr, self, name, getattr(self, name))
                 setattr(self, name, value)
+            self._move_defaults(logging.INFO, level)
+            undo.callback(self._move_defaults, level, logging.INFO)
+            if level < root.level:
+                undo.callback(root.setLevel, root.level)
+                root.setLevel(level)
             for logger in loggers:
-                ours = self in logger.handlers
-                if ours or (logger is root and level < root.level):
-                    undo.callback(logger.setLevel, logger.level)
-                    logger.setLevel(level)
-                if not ours and (logger is root or any(map(_is_console, logger.handlers))):
+                if self not in logger.handlers and (logger is root or any(map(_is_console, logger.handlers))):
                     logger.handlers = [self, *logger.handlers]
                     undo.callback(logger.removeHandler, self)
             undo.enter_context(_warnings_as_records())
@@ -132,12 +149,7 @@ def get_logger(name: str = PACKAGE) -> logging.Logger:
     The console shows rank 0 from INFO up, and other ranks from WARNING up, tagged with their rank and host.
     """
     logger = logging.getLogger(name)
-    top = logging.getLogger(PACKAGE) if logger.name.partition(".")[0] == PACKAGE else logger
-    if router not in top.handlers:
-        top.handlers = [router, *top.handlers]
-        chosen = any(each.level for each in _chain(top) if each.parent is not None)
-        if not chosen and top.getEffectiveLevel() > logging.INFO:
-            top.setLevel(logging.INFO)
+    router.adopt(logging.getLogger(PACKAGE) if logger.name.partition(".")[0] == PACKAGE else logger)
     return logger
 
 

@@ -1,6 +1,5 @@
 """Deterministic mode for the length of a run, and the fingerprint that tells whether a resumed run can match."""
 
-import weakref
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -20,9 +19,6 @@ if TYPE_CHECKING:
 
 log = get_logger(__name__)
 
-# The world group outlives a run and its variables, and keeps the settings it was built with.
-_deterministic_groups: "weakref.WeakSet[Any]" = weakref.WeakSet()
-
 
 class Determinism(Part):
     """Deterministic mode for the length of a run, and the fingerprint that tells whether a resumed run can match."""
@@ -30,6 +26,7 @@ class Determinism(Part):
     def __init__(self, strategy: "CollStrategy") -> None:
         super().__init__(strategy)
         self._mode = True if self.options.invariant else self.options.deterministic
+        self._script_mode: determinism.Mode | None = None
         self._undo = ExitStack()
         self._builds_group = False
         self._fingerprint: Fingerprint | None = None
@@ -37,9 +34,10 @@ class Determinism(Part):
 
     @override
     def configure_launcher(self) -> None:
+        requested = self._script_mode = determinism.requested_mode()
         if self._mode is not None:
             mode, source = self._mode, f"CollStrategy(deterministic={self.options.deterministic!r})"
-        elif (requested := determinism.requested_mode()) is not None:
+        elif requested is not None:
             mode, source = requested, f"set_deterministic({requested!r})"
         else:
             return
@@ -57,7 +55,10 @@ class Determinism(Part):
     @override
     def before_process_group(self) -> None:
         self._builds_group = not dist.is_initialized()
-        if self._mode is None:
+        mode = self._mode
+        if mode is None and determinism.requested_mode() is None and self._script_mode == determinism.current_mode():
+            mode = self._script_mode  # a spawned rank, to which Lightning has carried only some of the flags
+        if mode is None:
             return
         if self._builds_group:
             default = dist.Backend.default_device_backend_map.get(self.strategy.root_device.type, "gloo")
@@ -65,12 +66,12 @@ class Determinism(Part):
         else:
             backend = str(dist.get_backend())
             self._refuse_late_change(backend)
-        self._undo.enter_context(determinism.deterministic(self._mode, backend))
+        self._undo.enter_context(determinism.deterministic(mode, backend))
 
     @override
     def after_process_group(self) -> None:
-        if self._builds_group and not determinism.missing_backend_variables(str(dist.get_backend())):
-            _deterministic_groups.add(dist.group.WORLD)
+        if self._builds_group:
+            determinism.note_new_group()
 
     @override
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -124,8 +125,7 @@ class Determinism(Part):
     def _refuse_late_change(self, backend: str) -> None:
         # Under invariance the backend only moves gradients and never adds them, so its algorithm has no say.
         reduces = bool(self._mode) and not self.options.invariant and dist.get_world_size() > 1
-        missing = determinism.missing_backend_variables(backend)
-        if reduces and missing and dist.group.WORLD not in _deterministic_groups:
+        if reduces and (missing := determinism.missing_backend_variables()):
             raise ConfigError(
                 f"Rank {dist.get_rank()}: CollStrategy(deterministic={self._mode!r}) comes too late. The {backend} "
                 f"process group already exists, and was built without {', '.join(missing)}. Call "

@@ -1,6 +1,5 @@
 """Device, CPUs, threads, console and run folder of this rank's process."""
 
-import socket
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,9 +9,11 @@ import torch
 from lightning.pytorch.callbacks import RichProgressBar
 from typing_extensions import override
 
+from lightning_coll.comm.groups import groups
 from lightning_coll.errors import ConfigError
 from lightning_coll.local import affinity, devices
 from lightning_coll.local.logs import router
+from lightning_coll.local.placement import MPI_LAUNCHERS, read_placement
 from lightning_coll.strategy.parts.part import Part
 from lightning_coll.strategy.run_folder import hydra_folder, trainer_folder
 
@@ -46,10 +47,24 @@ class ProcessSetup(Part):
         """Run ``action`` near the end of the strategy's teardown, when the later parts have had their say."""
         self._undo.callback(action)
 
+    def adopt_own_gpu(self) -> None:
+        """Where a launcher shows each task one GPU, every local rank's device is its own ``cuda:0``."""
+        strategy, environment = self.strategy, self.strategy.cluster_environment
+        assert strategy.parallel_devices is not None and environment is not None
+        if strategy.parallel_devices != [torch.device("cuda", 0)] or torch.cuda.device_count() != 1:
+            return
+        placement = read_placement()
+        from_outside = environment.creates_processes_externally or placement.launcher in ("srun", *MPI_LAUNCHERS)
+        ranks = placement.local_size or placement.world_size // strategy.num_nodes
+        if from_outside and self.options.start_method == "popen" and ranks * strategy.num_nodes == placement.world_size:
+            strategy.parallel_devices = strategy.parallel_devices * ranks  # Lightning counts a node's ranks by this
+            strategy.launcher.num_processes = ranks  # type: ignore[union-attr]
+            strategy.set_world_ranks()
+
     @override
     def configure_launcher(self) -> None:
         self._hydra_folder = hydra_folder()  # a spawned rank is not inside Hydra
-        self._adopt_own_gpu()
+        self.adopt_own_gpu()
         lists, ranks = self.options.pin_cpus, self.strategy.num_processes
         if isinstance(lists, list) and (len(lists) != ranks or not all(lists)):
             raise ConfigError(
@@ -66,12 +81,10 @@ class ProcessSetup(Part):
 
     @override
     def after_process_group(self) -> None:
-        host, claim = _host(), self._claim()
         folder = self._own_folder() if self.strategy.is_global_zero else None
-        everyone = self.strategy.control.gather("process set-up", (host, claim, folder))
-        self._folder = everyone[0][2]
-        neighbours = {rank: claim for rank, (other, claim, _) in enumerate(everyone) if other == host}
-        cpus = self._choose_cpus(neighbours)
+        everyone = self.strategy.control.gather("process set-up", (folder, self._claim()))
+        self._folder = everyone[0][0]
+        cpus = self._choose_cpus({rank: everyone[rank][1] for rank in groups.host.ranks})
         if cpus is not None:
             self._undo.enter_context(affinity.pinned(cpus))
             if self._fixed_threads() is None and torch.get_num_threads() > len(cpus):
@@ -85,18 +98,6 @@ class ProcessSetup(Part):
     def _own_folder(self) -> Path:
         known = hydra_folder() or self._hydra_folder
         return known or (trainer_folder(self.trainer) if self.strategy.lightning_module is not None else Path.cwd())
-
-    def _adopt_own_gpu(self) -> None:
-        """Where a launcher shows each task one GPU, every local rank's device is its own ``cuda:0``."""
-        strategy, launcher = self.strategy, self.strategy.cluster_environment
-        assert strategy.parallel_devices is not None and launcher is not None
-        on_cuda = strategy.parallel_devices[0].type == "cuda"
-        if on_cuda and launcher.creates_processes_externally and torch.cuda.device_count() == 1:
-            # Lightning counts a node's ranks by the length of this list.
-            ranks = max(strategy.num_processes, launcher.world_size() // strategy.num_nodes)
-            strategy.parallel_devices = [torch.device("cuda", 0)] * ranks
-            strategy.launcher.num_processes = ranks  # type: ignore[union-attr]
-            strategy.set_world_ranks()
 
     def _prepare_console(self) -> None:
         bar = self.trainer.progress_bar_callback
@@ -144,11 +145,3 @@ class ProcessSetup(Part):
         plan = affinity.plan_shares(list(neighbours.values()), affinity.physical_cores(allowed))
         self.pinning = "pinned" if plan.shares else f"not pinned: {plan.reason}"
         return plan.shares[list(neighbours).index(rank)] if plan.shares else None
-
-
-def _host() -> tuple[str, str]:
-    """Machines can share a name, and clones of one image a boot id; hardly both."""
-    try:
-        return socket.gethostname(), Path("/proc/sys/kernel/random/boot_id").read_text()
-    except OSError:
-        return socket.gethostname(), ""
