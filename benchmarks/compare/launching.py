@@ -1,0 +1,59 @@
+"""Starts a case's contenders and gives them turns."""
+
+import importlib.util
+import random
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from benchmarks.compare.cases import Case
+from benchmarks.compare.contenders import contender
+from benchmarks.compare.jobs import Job, JobFailed
+from benchmarks.compare.link import Link
+from benchmarks.compare.pacer import Reading, Steps
+from benchmarks.compare.sections import Section
+from benchmarks.compare.training import train_paced
+
+_order = random.Random(0)
+
+
+def launch(case: Case, name: str, link: Link | None = None) -> Job:
+    """The job's first answers cover its set-up and first step."""
+    entry = contender(name)
+    return Job(partial(train_paced, case, entry), 1 if entry.kind == "alone" else case.world, case.device, link)
+
+
+def entrants(case: Case, section: Section) -> list[str]:
+    """The case's contenders, less DeepSpeed where it is not installed."""
+    if "deepspeed" in case.contenders and importlib.util.find_spec("deepspeed") is None:
+        section.notes.append("DeepSpeed is not installed, so it did not run.")
+        return [name for name in case.contenders if name != "deepspeed"]
+    return list(case.contenders)
+
+
+@contextmanager
+def surviving(name: str, section: Section) -> Iterator[None]:
+    """Record a contender's failure, so that the others still give their figures."""
+    try:
+        yield
+    except JobFailed as failure:
+        print(f"{section.name}: {name} failed: {failure}", file=sys.stderr)
+        section.errors.append(f"`{name}` failed ({str(failure).splitlines()[0]}); its output went to stderr.")
+
+
+def shuffled(names: Iterable[str]) -> list[str]:
+    """A new order each time, so that nobody always follows the same neighbour."""
+    names = list(names)
+    _order.shuffle(names)
+    return names
+
+
+def turn(case: Case, name: str, probe: str | None = None) -> Steps:
+    # After a pause nothing is in flight, which would make an overlapping contender's first step too cheap.
+    return Steps(case.steps, max(case.lead_in, contender(name).overlaps), probe)
+
+
+def seconds(readings: list[Reading]) -> float:
+    """From when the last rank started to when the last one finished."""
+    return max(reading.end for reading in readings) - max(reading.start for reading in readings)
