@@ -72,7 +72,7 @@ _OURS = ("all_reduce", "reduce_scatter")
 _PEERS = ("tuned_ddp", "ddp", "ddp_zero", "fsdp2", "deepspeed")
 _HOOKED = ("ddp_bf16_hook", "ddp_fp16_hook")
 
-_MAIN = Case(name="main", model=Transformer(), contenders=(*_PEERS, *_OURS, "no_comm", "one_rank"), rounds=18)
+_MAIN = Case(name="main", model=Transformer(), contenders=(*_PEERS, *_OURS, "no_comm", "one_rank"), rounds=15)
 _HEAVY = Case(
     name="heavy", model=Transformer(batch_size=8), contenders=("tuned_ddp", "ddp_zero", *_OURS), warm_up=1, rounds=7
 )
@@ -131,7 +131,7 @@ _QUALITY = Case(
     kind="quality",
     model=Recipe(),
     contenders=("all_reduce", "bf16", "fp16", "powersgd", "local_sgd", "diloco"),
-    steps=400,
+    steps=320,
 )
 
 _GPUS = torch.cuda.device_count()
