@@ -17,7 +17,10 @@ from lightning_coll.local.call_site import user_line
 Turn = tuple[str, int]
 """The name of a process group, and a count of the collectives launched on it."""
 
-_LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|Socket (unexpectedly )?closed|remote process exit")
+_LOST_PEER = re.compile(
+    r"(gloo|nccl).*(Connection (closed|reset)|Broken pipe|Socket (unexpectedly )?closed|remote process exit)",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 class Call(NamedTuple):

@@ -1,0 +1,106 @@
+"""Reads this process's stacks: what a thread is doing in a word, and everything for the report file."""
+
+import json
+import sys
+import threading
+import traceback
+from collections.abc import Iterable
+from contextlib import suppress
+from types import FrameType
+
+import torch
+
+from lightning_coll.comm import calls
+from lightning_coll.local.call_site import outwards, user_line_among
+
+COMPILING = "torch.compile"
+CHECKPOINT = "a checkpoint"
+PREPARING = "prepare_data"
+LOADING = "its data loader"
+RAW = "torch.distributed."
+KNOWN_SLOW = (COMPILING, CHECKPOINT, PREPARING)
+
+_BY_FUNCTION = {
+    "_compile": ("torch._dynamo.", COMPILING),
+    "compile_fx_inner": ("torch._inductor.", COMPILING),
+    "autotune_to_one_config": ("torch._inductor.", COMPILING),
+    "save_checkpoint": ("lightning", CHECKPOINT),
+    "write_file": ("lightning_coll.engines.checkpoints.", CHECKPOINT),
+    "load_checkpoint": ("lightning", CHECKPOINT),
+    "prepare_data": ("lightning", PREPARING),
+    "__next__": (("torch.utils.data.", "lightning.pytorch.loops.fetchers"), LOADING),
+    "_distributed_broadcast_coalesced": ("torch.nn.parallel.", f"{RAW}broadcast"),
+    "_engine_run_backward": ("torch.autograd.", "backward"),
+}
+_FLIGHT_RECORDS = 8
+
+Stack = Iterable[tuple[FrameType, int]]
+
+
+def activity(stack: Stack) -> str:
+    """The innermost thing we recognise on a stack that is given innermost first, or an empty string."""
+    raw = ""
+    for frame, _ in stack:
+        module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+        if module == "torch.distributed.distributed_c10d":
+            raw = RAW + function  # the outermost of these is the one that was called
+        elif raw and not module.startswith(RAW):
+            break
+        elif function in _BY_FUNCTION and module.startswith(_BY_FUNCTION[function][0]):  # type: ignore[arg-type]
+            return _BY_FUNCTION[function][1]
+    return raw
+
+
+def writing_checkpoint() -> bool:
+    """Whether any thread is in the middle of writing one, and is not just waiting for other ranks."""
+    waits = calls.in_flight()
+    return any(
+        thread not in waits and activity(outwards(frame)) == CHECKPOINT
+        for thread, frame in sys._current_frames().items()
+    )
+
+
+def raised_at(exception: BaseException) -> list[tuple[FrameType, int]]:
+    """The stack of an exception, innermost first."""
+    return list(traceback.walk_tb(exception.__traceback__))[::-1]
+
+
+def short_traceback(exception: BaseException) -> str:
+    """The frames from the innermost user line on, and the message."""
+    stack = raised_at(exception)
+    line = user_line_among(stack)
+    depth = next((i for i in range(len(stack)) if user_line_among(stack[i : i + 1]) == line), 0)
+    kept = stack[: depth + 1] if depth < 5 else [*stack[:3], stack[depth]]
+    frames = traceback.StackSummary.extract(reversed(kept)).format()
+    if depth >= 5:
+        frames.insert(1, "  ...\n")
+    message = "".join(traceback.format_exception_only(exception))[:2000]
+    return f"Traceback (most recent call last):\n{''.join(frames)}{message}".rstrip()
+
+
+def everything(exception: BaseException | None) -> str:
+    """The exception, if any, and the stack of each thread but the watchdog's."""
+    parts = traceback.format_exception(exception) if exception else []
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    for ident, frame in sorted(
+        sys._current_frames().items(), key=lambda item: item[0] != threading.main_thread().ident
+    ):
+        name = names.get(ident, "not started by Python")
+        if not name.startswith("watchdog"):
+            parts += [f"Thread {name}:\n", *traceback.format_stack(frame)]
+    return "".join(parts)
+
+
+def flight_records() -> str:
+    """The unfinished collectives in torch's flight recorder, one per line. It has no public interface."""
+    lines = []
+    for name in ("_dump_nccl_trace_json", "_dump_fr_trace_json"):
+        with suppress(AttributeError, KeyError, RuntimeError, TypeError, ValueError):
+            dump = json.loads(getattr(torch._C._distributed_c10d, name)(includeCollectives=True, onlyActive=False))
+            unfinished = [entry for entry in dump["entries"] if not entry["retired"]]
+            lines += [
+                f"  {entry['profiling_name']} #{entry['collective_seq_id']} in group {entry['process_group'][0]}: "
+                f"{entry['input_sizes']} {entry['input_dtypes']}, {entry['state']}\n"
+                for entry in unfinished[:_FLIGHT_RECORDS]
+            ]
+    return "".join(["Flight recorder, unfinished collectives:\n", *lines]) if lines else ""

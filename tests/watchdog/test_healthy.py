@@ -1,0 +1,152 @@
+"""No alarm, and nothing left behind, where nothing is wrong."""
+
+import faulthandler
+import os
+import signal
+import threading
+import time
+from ctypes import PyDLL
+from pathlib import Path
+
+import lightning.pytorch as pl
+import pytest
+import torch
+
+from lightning_coll import CollStrategy, ConfigError
+from lightning_coll.engines.watchdog.timing import TIMING
+from lightning_coll.strategy.parts import supervision
+from tests.harness import make_trainer
+from tests.watchdog.drill import Ending, Scripted, fit, hurry, loader, separate_hosts
+
+
+def watchdog_threads():
+    return [thread.name for thread in threading.enumerate() if thread.name.startswith("watchdog")]
+
+
+def raise_everywhere(module):
+    time.sleep(0.2 * module.global_rank)
+    raise ValueError("on all ranks")
+
+
+def several_runs():
+    # Any wait that runs to its limit instead of ending on its condition would outlast the launch.
+    TIMING.farewell_s = TIMING.linger_s = TIMING.beat_s = 500
+    during = []
+    module = Scripted(lambda _: during.append("watchdog" in watchdog_threads()))
+    first, failing, unwatched, last = (make_trainer({"hang_timeout_s": s}, max_steps=4) for s in (900, 900, None, 900))
+    first.fit(module, loader(workers=1))
+    first.test(module, loader(), verbose=False)
+    TIMING.beat_s = 0.5
+    with pytest.raises(ValueError, match="on all ranks"):
+        failing.fit(Scripted(raise_everywhere), loader())
+    unwatched.fit(module, loader())
+    last.fit(module, loader())
+    return during, watchdog_threads(), faulthandler.unregister(signal.SIGRTMIN + 7)
+
+
+@pytest.mark.parametrize("world", [1, 2, 4])
+def test_runs_follow_each_other_and_leave_no_thread_or_handler(world):
+    ending = Ending(world, several_runs)
+    ending.assert_healthy()
+    assert ending.values == [([world > 1, False, world > 1], [], False)] * world
+
+
+def test_a_healthy_fit_on_each_backend(backend):
+    ending = Ending(3, lambda: fit().global_step, backend)
+    ending.assert_healthy()
+    assert ending.values == [5] * 3
+
+
+def test_an_agreed_stop_is_no_failure():
+    def preempt(module):
+        if module.global_rank == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    ending = Ending(3, lambda: fit(preempt, max_steps=40) and None)
+    assert ending.codes == [143] * 3
+    assert not ending.files
+    assert "[watchdog]" not in ending.console
+
+
+class SlowTail(pl.Callback):
+    """One rank stays in the run until the other has exited."""
+
+    def __init__(self, slow_rank, hold_gil):
+        self.slow_rank, self.hold_gil = slow_rank, hold_gil
+
+    def on_train_end(self, trainer, module):
+        if trainer.global_rank != self.slow_rank:
+            return time.sleep(0.2)
+        if self.hold_gil:
+            PyDLL(None).sleep(2)
+        time.sleep(1.5)
+
+
+@pytest.mark.parametrize(("slow_rank", "hold_gil", "apart"), [(0, False, False), (1, False, True), (1, True, False)])
+def test_a_rank_that_finishes_first_is_not_taken_for_dead(slow_rank, hold_gil, apart):
+    timing = {"farewell_s": 1.0} if hold_gil else {}  # so that the slow rank misses rank 0's last beat
+    ending = Ending(2, lambda: fit(timing=timing, apart=apart, callbacks=[SlowTail(slow_rank, hold_gil)]) and None)
+    assert ending.codes == [0, 0]
+    assert not ending.files
+    if not hold_gil:
+        ending.assert_healthy()
+
+
+class Slow(Scripted):
+    """Each piece of slow work outlasts the timeout on rank 0, while rank 1 waits."""
+
+    def dawdle(self):
+        if self.global_rank == 0:
+            time.sleep(2.5)
+
+    def training_step(self, batch, batch_idx):
+        if self.global_step == 1:
+            torch.compile(lambda x: x + 1, backend=lambda graph, _: self.dawdle() or graph.forward)(batch)
+        if self.global_step == 2:
+            self.trainer.save_checkpoint("slow.ckpt")
+        if self.global_step == 3:
+            with self.trainer.strategy.long_work(600):
+                self.dawdle()
+        return super().training_step(batch, batch_idx)
+
+    def on_save_checkpoint(self, checkpoint):
+        self.dawdle()
+
+
+def slow_work():
+    hurry(report_s=1.5)
+    separate_hosts()
+    trainer = make_trainer({"hang_timeout_s": 600}, max_steps=5)
+    module = Slow()
+    trainer.fit(module, loader())
+    with trainer.strategy.long_work(600):
+        module.dawdle()
+    trainer.test(module, loader(), verbose=False)
+
+
+def test_a_slow_compile_checkpoint_or_announced_work_raises_no_alarm():
+    Ending(2, slow_work).assert_healthy()
+    assert Path("slow.ckpt").exists()
+
+
+def test_the_backends_own_timeout_does_not_cut_long_work_short():
+    def work(module):
+        with module.trainer.strategy.long_work(600):
+            time.sleep(4.0 * (module.global_rank == 0))
+
+    class Impatient(pl.Callback):
+        def setup(self, trainer, module, stage):
+            supervision.long_work.set_backend_timeouts(supervision.timedelta(seconds=3))
+
+    Ending(2, lambda: fit(work, callbacks=[Impatient()]) and None).assert_healthy()
+
+
+@pytest.mark.parametrize("seconds", [-1, float("nan"), "60", None, True])
+def test_long_work_refuses_what_is_no_duration(seconds):
+    with pytest.raises(ConfigError, match="in seconds"):
+        CollStrategy().long_work(seconds)
+
+
+def test_long_work_outside_any_run_just_runs_the_block():
+    with pytest.raises(KeyError), CollStrategy().long_work(60):
+        raise KeyError
