@@ -62,9 +62,11 @@ def get_world_size() -> int:
 
 
 def get_device() -> torch.device:
-    """The device that this rank is bound to. Until it is bound: the GPU at its local rank, or else the CPU."""
+    """The device that this rank is bound to. Until then: the Trainer's, the GPU at its local rank, or the CPU."""
     if joined.device is not None:
         return joined.device
+    if joined.trainer_devices:
+        return joined.trainer_devices[get_local_rank() % len(joined.trainer_devices)]
     count = torch.cuda.device_count()
     if count == 0:
         return torch.device("cpu")
@@ -85,7 +87,7 @@ def get_master_addr() -> str | None:
 
 def get_master_port() -> int | None:
     """The port at which the ranks meet, or None while that is not settled."""
-    port = integer("MASTER_PORT", below=2**16)
+    port = integer("MASTER_PORT", least=1, below=2**16)
     if port is None and in_slurm_step() and (job := integer("SLURM_JOB_ID")) is not None:
         return 15000 + job % 10000  # as Lightning picks it
     return port

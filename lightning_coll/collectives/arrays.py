@@ -15,12 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_coll.collectives.agreement import agree_on_transfer, describe, not_a_member
 from lightning_coll.collectives.handle import Handle, on_stream
-from lightning_coll.collectives.objects import describe, not_a_member
-from lightning_coll.collectives.operand import Operand, summarize
+from lightning_coll.collectives.operand import Operand, is_read_only, summarize
 from lightning_coll.collectives.reduction import Reduction
 from lightning_coll.comm.backend import Transfer
 from lightning_coll.comm.groups import Group, groups
+from lightning_coll.ranks import get_global_rank
 
 A = TypeVar("A", Tensor, np.ndarray)
 _Stream = torch.cuda.Stream | None
@@ -51,9 +52,8 @@ def all_reduce(
 
     ``op`` is ``"sum"``, ``"mean"``, ``"product"``, ``"min"``, ``"max"``, ``"band"``, ``"bor"`` or ``"bxor"``.
     """
-    group, call, operand = _agree("all_reduce", data, group, f"op={op!r}")
+    group, call, operand = _agree("all_reduce", data, group, f"op={op!r}", writes=True)
     reduction = Reduction(op, operand.tensor.dtype, group.size)
-    operand.require_writable("all_reduce")
 
     def start() -> _Started:
         encoded = reduction.encode(operand.flat(group.device))
@@ -87,12 +87,10 @@ def broadcast(
     """Overwrite ``data`` with that of global rank ``root``, by default the group's first, and return it."""
     group = groups.resolve(group)
     root = group.ranks[0] if root is None else root
-    group, call, operand = _agree("broadcast", data, group, f"root={root}")
+    group, call, operand = _agree("broadcast", data, group, f"root={root}", writes=root != get_global_rank())
     if root not in group:
         raise not_a_member(root, group)
     source = group.ranks.index(root)
-    if source != group.rank:
-        operand.require_writable("broadcast")
 
     def start() -> _Started:
         flat = operand.flat(group.device)
@@ -169,6 +167,7 @@ def all_gather_v(
     length, *row_shape = (data.shape or (1,)) if is_array else (0,)
     kind = summarize(data).partition("[")[0]
     call = describe("all_gather_v", group, f"{kind}[{', '.join(map(str, ['any', *row_shape]))}]" if is_array else kind)
+    agree_on_transfer(call, group)
     lengths, segments = zip(*group.control.gather(call, (length, _segments(sizes, length))), strict=True)
     operand = Operand(data, "all_gather_v")
     for rank, problem in zip(group.ranks, segments, strict=True):
@@ -192,10 +191,12 @@ def all_gather_v(
     return _run(start, operand, group, async_op, stream)
 
 
-def _agree(name: str, data: Any, group: str | Group | None, *details: str) -> tuple[Group, str, Operand]:
+def _agree(
+    name: str, data: Any, group: str | Group | None, *details: str, writes: bool = False
+) -> tuple[Group, str, Operand]:
     group = groups.resolve(group)
     call = describe(name, group, summarize(data), *details)
-    group.control.vote(call)
+    agree_on_transfer(call, group, cannot_write=writes and is_read_only(data))
     return group, call, Operand(data, name)
 
 
@@ -205,7 +206,8 @@ def _run(start: Callable[[], _Started], operand: Operand, group: Group, async_op
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
     elif not isinstance(stream, torch.cuda.Stream):
         raise TypeError(f"stream={stream!r}: expected a torch.cuda.Stream, or None.")
-    with on_stream(stream):
+    # A tensor that was made during evaluation can be changed in inference mode only.
+    with on_stream(stream), torch.inference_mode(operand.tensor.is_inference()):
         handle = Handle(*start(), stream)
         return handle if async_op else handle.wait()
 

@@ -57,11 +57,14 @@ def init(backend: str | None = None, *, timeout_s: float = 1800.0) -> AbstractCo
 
 def finalize() -> None:
     """Wait for all ranks, unless an exception is being handled, and destroy every group. Safe to repeat."""
+    failed = sys.exception() is not None
     try:
-        if joined.barrier is not None and dist.is_initialized() and sys.exception() is None:
+        if joined.barrier is not None and dist.is_initialized() and not (failed or groups.inherited):
             groups.resolve(None).control.vote("finalize")
-    finally:
-        close_world()
+    except BaseException:
+        close_world(failed=True)
+        raise
+    close_world(failed)
 
 
 def is_distributed() -> bool:

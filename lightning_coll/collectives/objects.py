@@ -3,8 +3,9 @@
 import pickle
 from typing import Any, TypeVar
 
+from lightning_coll.collectives.agreement import describe, not_a_member
 from lightning_coll.comm.groups import Group, groups
-from lightning_coll.errors import CollError, GroupError
+from lightning_coll.errors import CollError
 
 T = TypeVar("T")
 
@@ -38,16 +39,6 @@ def all_gather_object(value: T, *, group: str | Group | None = None) -> list[T]:
         return [value]
     messages = group.control.gather(describe("all_gather_object", group), _pack(value))
     return [_unpack(message, rank) for rank, message in zip(group.ranks, messages, strict=True)]
-
-
-def describe(name: str, group: Group, *details: str) -> str:
-    """The text that members compare, and that errors and hang reports show."""
-    arguments = ", ".join(details if group.name == "world" else (*details, f"group={group.name!r}"))
-    return f"{name}({arguments})" if arguments else name
-
-
-def not_a_member(root: object, group: Group) -> GroupError:
-    return GroupError(f"root={root!r} is not in the group {group.name!r}. Give one of the global ranks {group.ranks}.")
 
 
 def _pack(value: object) -> bytes | str:

@@ -14,7 +14,16 @@ def summarize(data: object) -> str:
     if isinstance(data, Tensor):
         layout = "" if data.layout == torch.strided else f"{data.layout} "
         return f"{layout}{str(data.dtype).removeprefix('torch.')}{list(data.shape)}"
-    return f"{data.dtype.name}{list(data.shape)}" if isinstance(data, np.ndarray) else type(data).__name__
+    if isinstance(data, np.ndarray):
+        return f"{data.dtype.name}{list(data.shape)}"
+    return f"{type(data).__name__} {'scalar' if np.isscalar(data) else 'object'}"
+
+
+def is_read_only(data: object) -> bool:
+    """Whether ``data`` cannot take a result. An expanded tensor has one place for several elements."""
+    if isinstance(data, Tensor) and data.layout == torch.strided and data.numel() > 0:
+        return any(length > 1 and stride == 0 for length, stride in zip(data.shape, data.stride(), strict=True))
+    return isinstance(data, np.ndarray) and not data.flags.writeable
 
 
 class Operand:
@@ -28,22 +37,13 @@ class Operand:
         elif isinstance(data, np.ndarray) and data.dtype.kind in _NUMPY_KINDS:
             # torch can share neither a reversed, a byte-swapped nor a read-only array.
             self._is_copy = not (data.flags.carray and data.dtype.isnative and min(data.strides, default=0) >= 0)
-            shareable = np.array(data, np.dtype(data.dtype.name), order="C") if self._is_copy else data
-            self.tensor = torch.from_numpy(shareable)
+            dtype = np.dtype(data.dtype.name)  # uint64 has two spellings, and torch knows one
+            self.tensor = torch.from_numpy(np.array(data, dtype, order="C") if self._is_copy else data.view(dtype))
         else:
             raise TypeError(
-                f"{name} takes a dense tensor or a numeric NumPy array, not {summarize(data)}. "
-                "Convert it, or use broadcast_object or all_gather_object."
+                f"{name} takes a dense tensor or a numeric NumPy array, but got: {summarize(data)}. "
+                "Convert it with torch.tensor, or use broadcast_object or all_gather_object."
             )
-
-    def require_writable(self, name: str) -> None:
-        if isinstance(self._data, np.ndarray):
-            writable = self._data.flags.writeable
-        else:  # an expanded tensor has one place for several results
-            steps = zip(self.tensor.shape, self.tensor.stride(), strict=True)
-            writable = self.tensor.numel() == 0 or not any(length > 1 and stride == 0 for length, stride in steps)
-        if not writable:
-            raise ValueError(f"{name} works in place, but its argument is read-only or expanded. Pass a copy.")
 
     def flat(self, device: torch.device) -> Tensor:
         """The elements in row-major order. This is the caller's own memory wherever that is possible."""

@@ -1,5 +1,6 @@
 """Named groups of ranks, each with a data channel and a control channel."""
 
+import functools
 import operator
 import os
 import socket
@@ -7,84 +8,33 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from lightning_coll.comm.backend import Wire
-from lightning_coll.comm.calls import waiting
+from lightning_coll.comm.calls import forget_turns, waiting
 from lightning_coll.comm.control import ControlChannel
+from lightning_coll.comm.group import BUILT_IN, Channels, Group, definition_problem
 from lightning_coll.errors import GroupError
 from lightning_coll.local.placement import joined, read_placement
 from lightning_coll.ranks import get_device, get_global_rank, get_world_size
 
-BUILT_IN = ("world", "host", "leaders")
-
-
-class _Channels(NamedTuple):
-    wire: Wire
-    control: ControlChannel
-
-
-class Group:
-    """Some of the job's ranks. Every rank holds this object; only members can communicate through it."""
-
-    def __init__(self, name: str, ranks: Iterable[int], channels: _Channels | None, device: torch.device) -> None:
-        self.name = name
-        self.ranks = tuple(ranks)
-        """The members' global ranks, ascending. This is also their order within the group."""
-        self.size = len(self.ranks)
-        self.is_member = channels is not None
-        self.device = device
-        """Where the backend needs its buffers."""
-        self._channels = channels
-        self._destroyed = False
-        self._pid = os.getpid()
-
-    def __repr__(self) -> str:
-        return f"Group({self.name!r}, {list(self.ranks)})"
-
-    def __contains__(self, global_rank: int) -> bool:
-        return global_rank in self.ranks
-
-    @property
-    def rank(self) -> int:
-        """This process's rank within the group."""
-        return self.wire.rank
-
-    @property
-    def process_group(self) -> dist.ProcessGroup | None:
-        """The group to pass to ``torch.distributed``. None in a lone process that has not called ``init``."""
-        return self.wire.process_group
-
-    @property
-    def wire(self) -> Wire:
-        return self._usable().wire
-
-    @property
-    def control(self) -> ControlChannel:
-        return self._usable().control
-
-    def _usable(self) -> _Channels:
-        if self._destroyed:
-            problem = "which has been destroyed. Create it again on every rank."
-        elif self._channels is None:
-            problem = f"whose members are {list(self.ranks)}. Guard the call with `if group.is_member:`."
-        elif self._pid != os.getpid() and self.size > 1:
-            problem = "from a forked process, such as a DataLoader worker. Only the rank's own process can communicate."
-        else:
-            return self._channels
-        raise GroupError(f"Rank {get_global_rank()} used the group {self.name!r}, {problem}")
-
 
 class GroupManager:
-    """The groups of this process. Use the one instance, ``collectives.groups``.
+    """The groups of this process. There is one instance, ``collectives.groups``, which ``GroupManager()`` returns.
 
     Every rank, member or not, must call ``create``, ``create_groups``, ``destroy`` and ``destroy_all``, in one order.
     """
 
-    def __init__(self) -> None:
+    @functools.cache  # noqa: B019
+    def __new__(cls) -> "GroupManager":
+        manager = super().__new__(cls)
+        manager._start()
+        return manager
+
+    def _start(self) -> None:
         self._groups: dict[str, Group] = {}
         self._default: dist.ProcessGroup | None = None
         self._timeout = dist.default_pg_timeout
@@ -143,22 +93,14 @@ class GroupManager:
         members = _sorted_if_integers(ranks)
         # Ranks agree first, so that each check below fails on all of them or on none.
         self.world.control.vote(f"groups.create({name!r}, {members!r})")
-        size = self.world.size
-        if not isinstance(name, str) or not name or name in BUILT_IN:
-            problem = f"the name must be a string other than {', '.join(map(repr, BUILT_IN))}, which are built in."
-        elif not isinstance(members, list) or not members:
-            problem = "list at least one global rank, as integers."
-        elif len(set(members)) != len(members):
-            problem = "a rank is repeated. List each once."
-        elif members[0] < 0 or members[-1] >= size:
-            problem = f"a rank is out of range. This job has ranks 0 to {size - 1}."
-        elif name in self and list(self[name].ranks) != members:
+        problem = definition_problem(name, members, self.world.size)
+        if problem is None and name in self and list(self[name].ranks) != members:
             problem = f"it exists with the members {list(self[name].ranks)}. Destroy it first, or use another name."
-        else:
-            if name not in self:
-                self._groups[name] = self._build(name, members)
-            return self[name]
-        raise GroupError(f"Rank {self.world.rank} cannot create the group {name!r} from {members!r}: {problem}")
+        if problem is not None:
+            raise GroupError(f"Rank {self.world.rank} cannot create the group {name!r} from {members!r}: {problem}")
+        if name not in self:
+            self._groups[name] = self._build(name, members)
+        return self[name]
 
     def create_groups(self, info: Mapping[str, Iterable[int]]) -> list[Group]:
         """Create each group of ``{"name": [global ranks]}``, in order."""
@@ -172,12 +114,11 @@ class GroupManager:
             raise GroupError(f"The group {name!r} is built in, and lasts until collectives.finalize().")
         if isinstance(group, Group) and group is not self.find(name):
             raise GroupError(f"Rank {self.world.rank} cannot destroy the group {name!r}: it is destroyed already.")
-        group = self[name]
-        if group.is_member and group.wire is not self.world.wire:
-            for process_group in (group.process_group, group.control.process_group):
+        channels = self[name].release()
+        if channels is not None and channels.wire is not self.world.wire:
+            for process_group in (channels.wire.process_group, channels.control.process_group):
                 if process_group is not None:  # None would destroy the world
                     dist.destroy_process_group(process_group)
-        group._destroyed, group._channels = True, None
         del self._groups[name]
 
     def destroy_all(self) -> None:
@@ -204,13 +145,14 @@ class GroupManager:
         if default is None or default is self._default:
             return
         self.detach()
+        forget_turns()
         self._timeout = timeout or _timeout_of(default)
         wire = Wire(default)
         with waiting("connecting the ranks", wire.ranks):
             control = ControlChannel(wire.ranks, self._new_group(wire.ranks, "gloo") if wire.size > 1 else None)
         on_gpu = "nccl" in dist.get_backend_config()
         device = (default.bound_device_id or get_device()) if on_gpu else torch.device("cpu")
-        self._groups = {"world": Group("world", wire.ranks, _Channels(wire, control), device)}
+        self._groups = {"world": Group("world", wire.ranks, Channels(wire, control), device)}
         self._default = default
         joined.barrier = self._barrier
         hosts: dict[object, list[int]] = {}
@@ -224,9 +166,9 @@ class GroupManager:
     def detach(self) -> None:
         """Forget every group, without communicating."""
         for group in self._groups.values():
+            channels = group.release()
             if self._pid != os.getpid():  # freeing a parent's group would wait for threads that were not forked
-                self._inherited.append(group._channels)
-            group._destroyed, group._channels = True, None
+                self._inherited.append(channels)
         self._groups, self._default, self._pid, joined.barrier = {}, None, os.getpid(), None
 
     @property
@@ -249,18 +191,18 @@ class GroupManager:
             )
         if self._default is not None or not self._groups:
             self.detach()
-            alone = _Channels(Wire(None), ControlChannel((0,), None))
+            alone = Channels(Wire(None), ControlChannel((0,), None))
             self._groups = {name: Group(name, (0,), alone, torch.device("cpu")) for name in BUILT_IN}
         return self._groups
 
     def _build(self, name: str, members: list[int]) -> Group:
         world = self.world
         if len(members) == world.size:
-            return Group(name, members, world._usable(), world.device)
+            return Group(name, members, world.channels(), world.device)
         with waiting(f"creating the group {name!r}", world.ranks):
             data = self._new_group(members, None)
             control = self._new_group(members, "gloo") if len(members) > 1 else None
-        channels = _Channels(Wire(data), ControlChannel(members, control)) if world.rank in members else None
+        channels = Channels(Wire(data), ControlChannel(members, control)) if world.rank in members else None
         return Group(name, members, channels, world.device)
 
     def _new_group(self, members: Iterable[int], backend: str | None) -> dist.ProcessGroup:
@@ -275,7 +217,7 @@ class GroupManager:
             default.bound_device_id = device
 
 
-def _sorted_if_integers(ranks: Iterable[int]) -> object:
+def _sorted_if_integers(ranks: Iterable[int]) -> Any:
     try:
         return sorted(operator.index(rank) for rank in ranks)
     except TypeError:

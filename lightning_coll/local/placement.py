@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import torch
 
 LAYOUT_VARIABLE = "LIGHTNING_COLL_LAYOUT"
-"""``NODESxRANKS_PER_NODE``. The strategy sets it, as Lightning's launchers leave out what gives the global rank."""
+"""``NODES RANKS_PER_NODE PID``. The strategy sets it, as Lightning's launchers leave out what gives the global rank."""
 
 
 class Placement(NamedTuple):
@@ -32,9 +32,11 @@ class Placement(NamedTuple):
 
 @dataclass
 class Joined:
-    """What is known only once this process has joined its job."""
+    """What the environment does not tell, and this process learns as it joins its job."""
 
     device: "torch.device | None" = None
+    trainer_devices: "Sequence[torch.device]" = ()
+    """The latest Trainer's devices on this host, which are known before one is bound."""
     local_rank: int | None = None
     barrier: Callable[[], object] | None = None
     """The world's barrier, for as long as the groups exist."""
@@ -70,6 +72,11 @@ def read_placement() -> Placement:
     return outside or Placement("none", 0, 1, 0, 1)
 
 
+def export_layout(nodes: int, per_node: int) -> None:
+    """Tell this process, and the ranks that Lightning starts from it, the shape of the job."""
+    os.environ[LAYOUT_VARIABLE] = f"{nodes} {per_node} {os.getpid()}"
+
+
 def read_mpi_or_slurm() -> Placement | None:
     """The place that ``mpirun`` or ``srun`` gave this process, if one of them started it."""
     for launcher, names in _MPI_VARIABLES.items():
@@ -85,6 +92,8 @@ def read_mpi_or_slurm() -> Placement | None:
 
 def in_slurm_step() -> bool:
     """Whether ``srun`` started this process. The shells of ``sbatch`` and ``salloc`` have most of its variables too."""
+    if "SLURM_PTY_PORT" in os.environ and integer("SLURM_TASK_PID") != os.getpid() and _has_terminal():
+        return False  # typed into the shell of `srun --pty`, whose other tasks never run it
     # Slurm numbers its own steps, such as the interactive shell, from the top of the 32-bit range.
     step = os.environ.get("SLURM_STEP_ID")
     return "SLURM_STEP_NUM_TASKS" in os.environ if step is None else step.isdecimal() and int(step) < 0xFFFFFFF0
@@ -150,7 +159,16 @@ def _layout() -> tuple[int, int] | None:
     text = os.environ.get(LAYOUT_VARIABLE)
     if text is None:
         return None
-    nodes, _, per_node = text.partition("x")
-    if not (nodes.isdecimal() and per_node.isdecimal()):
+    if not re.fullmatch(r"\d+ \d+ \d+", text):
         raise ConfigError(f"The environment variable {LAYOUT_VARIABLE}={text!r} is set by CollStrategy. Unset it.")
-    return int(nodes), int(per_node)
+    nodes, per_node, pid = map(int, text.split())
+    # Any child process inherits the variable. Only those that Lightning has started are ranks.
+    return (nodes, per_node) if pid == os.getpid() or "LOCAL_RANK" in os.environ else None
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True

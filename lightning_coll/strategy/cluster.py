@@ -79,6 +79,8 @@ def choose_environment(picked: ClusterEnvironment, nodes: int, per_node: int, fo
     if kind not in (LightningEnvironment, SLURMEnvironment, MPIEnvironment):
         return picked
     placement = read_placement()
+    if kind is LightningEnvironment and placement.launcher == "srun" and SLURMEnvironment.detect():
+        return picked  # Lightning would not have picked it: the user passed it as a plugin
     if placement.launcher == "lightning" or placement.world_size == 1:  # no outside launcher has started the ranks
         if kind is not SLURMEnvironment or (picked.world_size() == nodes * per_node == 1):
             return picked
@@ -96,9 +98,10 @@ def choose_environment(picked: ClusterEnvironment, nodes: int, per_node: int, fo
     started = f"This process was started as rank {placement.rank} of {placement.world_size} ({placement.launcher})"
     if forks:
         raise ConfigError(f"{started}, so it must not start ranks of its own. Remove start_method from the strategy.")
-    if placement.world_size != nodes * per_node:
+    if placement.world_size != nodes * per_node or (placement.local_size or 0) > per_node > 1:
+        here = f", with {placement.local_size} on this host" if placement.local_size else ""
         raise ConfigError(
-            f"{started}, but the Trainer's devices={per_node} and num_nodes={nodes} make {nodes * per_node}. "
+            f"{started}{here}, but the Trainer has devices={per_node} and num_nodes={nodes}. "
             "Set devices to the number of ranks on each host, and num_nodes to the number of hosts."
         )
     if kind is SLURMEnvironment and placement.launcher == "srun":

@@ -1,4 +1,4 @@
-"""Every op, dtype and layout against NumPy. Each rank builds all ranks' inputs from one seed, so it knows the answer."""
+"""Every op, dtype and layout against NumPy. Each rank draws all ranks' inputs, so it knows the answer."""
 
 import itertools
 
