@@ -23,7 +23,7 @@ def agree_on_transfer(call: str, group: Group, cannot_write: bool = False) -> No
     if latest != -negated_earliest:
         counts = dict(zip(group.ranks, group.control.gather(call, turn), strict=True))
         raise RankMismatchError(
-            f"{call} would be paired with another transfer: the ranks have started different numbers of them, {counts}. "
+            f"{call} would be paired with another transfer: so far the ranks have started {counts}. "
             "Call it outside the backward pass, where gradients may leave at different moments on each rank."
         )
     if culprit >= 0:

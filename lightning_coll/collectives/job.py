@@ -39,7 +39,7 @@ def init(backend: str | None = None, *, timeout_s: float = 1800.0) -> AbstractCo
     if not placement.exact:
         raise ConfigError("The environment does not give this process's rank. Set RANK, LOCAL_RANK and WORLD_SIZE.")
     device = get_device()
-    backend = backend or ("nccl" if device.type == "cuda" else "gloo")
+    backend = (backend or ("nccl" if device.type == "cuda" else "gloo")).lower()
     if "nccl" not in backend:
         device = torch.device("cpu")
     elif device.type != "cuda":

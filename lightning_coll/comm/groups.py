@@ -28,7 +28,7 @@ class GroupManager:
     Every rank, member or not, must call ``create``, ``create_groups``, ``destroy`` and ``destroy_all``, in one order.
     """
 
-    @functools.cache  # noqa: B019
+    @functools.cache
     def __new__(cls) -> "GroupManager":
         manager = super().__new__(cls)
         manager._start()

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from lightning_coll import collectives, ranks
-from tests.harness import current_backend, run_ranks
+from tests.collectives.helpers import run_connected
+from tests.harness import run_ranks
 
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
@@ -122,14 +123,9 @@ def check_all(seed):
     return check_reductions(*arguments), check_movement(*arguments)
 
 
-def _connected(function, *args):
-    with collectives.init(current_backend(), timeout_s=120):
-        return function(*args)
-
-
 @pytest.mark.parametrize("world", [1, 2, 3, 4])
 def test_every_op_dtype_and_layout(backend, world):
-    assert run_ranks(_connected, world, check_all, world, backend=backend) == [(166, 39)] * world
+    assert run_connected(check_all, world, world, backend=backend) == [(166, 39)] * world
 
 
 def test_a_lone_process_needs_no_init():
