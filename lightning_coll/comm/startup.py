@@ -44,7 +44,7 @@ def open_world(
     backend: str, rank: int, size: int, meeting: tuple[str, int] | None, device: torch.device, timeout: timedelta
 ) -> None:
     """Create torch's default group. A single rank needs no ``meeting`` point."""
-    if not dist.is_backend_available(backend):
+    if ":" not in backend and not dist.is_backend_available(backend):
         raise ConfigError(f"torch {torch.__version__} has no backend {backend!r}. Use 'gloo', or 'nccl' on GPUs.")
     store: dist.Store = dist.HashStore()
     if meeting is not None:
