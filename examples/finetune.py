@@ -4,14 +4,15 @@ from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
-from lightning_coll import ConfigError
 from lightning_coll.examples.extras import require
-from lightning_coll.examples.text import BLOCK, as_utf8, manual
+from lightning_coll.examples.text import Windows, manual
+from lightning_coll.examples.text_files import as_utf8, cached, pieces
 
 NAME = "distilbert/distilgpt2"
 
@@ -33,20 +34,20 @@ class CausalLM(pl.LightningModule):
         logits = self.model(tokens[:, :-1], use_cache=False).logits
         return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 
-    def training_step(self, batch: list[Tensor]) -> Tensor:
-        loss = self.loss(batch[0])
+    def training_step(self, batch: Tensor) -> Tensor:
+        loss = self.loss(batch)
         self.log("train_loss", loss, prog_bar=True)
         return loss
 
-    def validation_step(self, batch: list[Tensor]) -> None:
-        self.log("val_loss", self.loss(batch[0]), prog_bar=True, sync_dist=True, batch_size=len(batch[0]))
+    def validation_step(self, batch: Tensor) -> None:
+        self.log("val_loss", self.loss(batch), prog_bar=True, sync_dist=True, batch_size=len(batch))
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), lr=self.lr, fused=self.trainer.precision == "32-true")
+        return torch.optim.AdamW(self.parameters(), lr=self.lr)
 
 
 class TokenData(pl.LightningDataModule):
-    """The text at ``path``, or Python's own manual, as windows of tokens held in memory."""
+    """The text at ``path``, or Python's own manual. A file is tokenized once, into the cache folder."""
 
     def __init__(
         self,
@@ -59,21 +60,18 @@ class TokenData(pl.LightningDataModule):
     ) -> None:
         super().__init__()
         self.batch_size = batch_size
-        text = manual() if path is None else as_utf8(Path(path).expanduser(), encoding).read_text("utf-8")
-        encode = pretrained("AutoTokenizer", tokenizer).encode
-        pieces = (text[start : start + BLOCK] for start in range(0, len(text), BLOCK))
-        tokens = torch.cat([torch.tensor(encode(piece, verbose=False)) for piece in pieces])
-        if len(tokens) < 2 * context + 1:
-            raise ConfigError(
-                f"{path or 'The text'} is too short: it has {len(tokens)} tokens, and context={context} needs "
-                f"{2 * context + 1} to train and validate. Use a longer text or a smaller context."
-            )
-        windows = tokens.unfold(0, context + 1, context)
-        held_out = min(max(len(windows) // 20, 1), val_windows)
-        self.train_set, self.val_set = TensorDataset(windows[:-held_out]), TensorDataset(windows[-held_out:])
+        file = None if path is None else as_utf8(Path(path).expanduser(), encoding)
+        coder = pretrained("AutoTokenizer", tokenizer)
 
-    def train_dataloader(self) -> DataLoader:
+        def encode(text: str) -> bytes:
+            return np.array(coder.encode(text, add_special_tokens=False, verbose=False), "int32").tobytes()
+
+        vocabulary = sorted(coder.get_vocab().items())
+        source = cached(file, (tokenizer, vocabulary), map(encode, pieces(file))) if file else encode(manual())
+        self.train_set, self.val_set = Windows(source, context, "int32").split(val_windows, path)
+
+    def train_dataloader(self) -> DataLoader[Tensor]:
         return DataLoader(self.train_set, self.batch_size, shuffle=True)
 
-    def val_dataloader(self) -> DataLoader:
+    def val_dataloader(self) -> DataLoader[Tensor]:
         return DataLoader(self.val_set, self.batch_size)

@@ -1,39 +1,31 @@
-"""Text as windows of UTF-8 bytes. A file is memory-mapped, so all ranks and workers of a host share one copy."""
+"""Text as windows of tokens. A file is memory-mapped, so all ranks and workers of a host share one copy."""
 
-import codecs
-import fcntl
-import hashlib
-import os
-import tempfile
-from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-import charset_normalizer
 import lightning.pytorch as pl
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset
 
-from lightning_coll import ConfigError, get_logger
-
-BLOCK = 1 << 20
+from lightning_coll import ConfigError
+from lightning_coll.examples.text_files import as_utf8
 
 
 class Windows(Dataset[Tensor]):
-    """Runs of ``context + 1`` bytes, each starting at the last byte of the one before."""
+    """Runs of ``context + 1`` tokens, each starting at the last token of the one before."""
 
-    def __init__(self, source: Path | bytes, context: int) -> None:
-        self.source, self.context = source, context
+    def __init__(self, source: Path | bytes, context: int, dtype: str = "uint8") -> None:
+        self.source, self.context, self.dtype = source, context, dtype
 
     @cached_property
     def data(self) -> np.ndarray:
         if isinstance(self.source, bytes):
-            return np.frombuffer(self.source, np.uint8)
-        return np.memmap(self.source, np.uint8, "r")
+            return np.frombuffer(self.source, self.dtype)
+        return np.memmap(self.source, self.dtype, "r")
 
     def __len__(self) -> int:
         return (len(self.data) - 1) // self.context
@@ -43,11 +35,24 @@ class Windows(Dataset[Tensor]):
         return torch.from_numpy(np.array(self.data[start : start + self.context + 1], np.int64))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"source": self.source, "context": self.context}  # a pickled map would be a copy
+        return {"source": self.source, "context": self.context, "dtype": self.dtype}  # a pickled map would be a copy
+
+    def split(self, val_windows: int, name: object) -> tuple[Dataset[Tensor], Dataset[Tensor]]:
+        """Training and validation sets. The last twentieth, up to ``val_windows``, is for validation."""
+        if min(self.context, val_windows) < 1:
+            raise ConfigError("context and val_windows must be at least 1.")
+        if len(self) < 2:
+            unit = "bytes" if self.dtype == "uint8" else "tokens"
+            raise ConfigError(
+                f"{name or 'The text'} is too short: it has {len(self.data)} {unit}, and context={self.context} needs "
+                f"{2 * self.context + 1} to train and validate. Use a longer text or a smaller context."
+            )
+        cut = len(self) - min(max(len(self) // 20, 1), val_windows)
+        return Subset(self, range(cut)), Subset(self, range(cut, len(self)))
 
 
 class TextData(pl.LightningDataModule):
-    """The text at ``path``, or Python's own manual. The last twentieth, up to ``val_windows``, is for validation."""
+    """The text at ``path``, or Python's own manual, as UTF-8 bytes."""
 
     def __init__(
         self,
@@ -59,18 +64,11 @@ class TextData(pl.LightningDataModule):
         num_workers: int = 0,
     ) -> None:
         super().__init__()
-        if min(context, batch_size, val_windows) < 1:
-            raise ConfigError("context, batch_size and val_windows must be at least 1.")
+        if batch_size < 1 or num_workers < 0:
+            raise ConfigError("batch_size must be at least 1, and num_workers at least 0.")
         self.batch_size, self.num_workers = batch_size, num_workers
         source = manual().encode() if path is None else as_utf8(Path(path).expanduser(), encoding)
-        windows = Windows(source, context)
-        if len(windows) < 2:
-            raise ConfigError(
-                f"{path or 'The text'} is too short: it has {len(windows.data)} bytes, and context={context} needs "
-                f"{2 * context + 1} to train and validate. Use a longer text or a smaller context."
-            )
-        split = len(windows) - min(max(len(windows) // 20, 1), val_windows)
-        self.train_set, self.val_set = Subset(windows, range(split)), Subset(windows, range(split, len(windows)))
+        self.train_set, self.val_set = Windows(source, context).split(val_windows, path)
 
     def train_dataloader(self) -> DataLoader[Tensor]:
         return DataLoader(self.train_set, self.batch_size, shuffle=True, num_workers=self.num_workers)
@@ -82,56 +80,3 @@ class TextData(pl.LightningDataModule):
 def manual() -> str:
     """Real text that every Python installation has."""
     return "\n".join(dict.fromkeys(topics.values()))
-
-
-def as_utf8(path: Path, encoding: str | None = None) -> Path:
-    """A file with ``path``'s text in UTF-8 with LF line ends: ``path`` itself, or a copy kept in the temp folder."""
-    if not path.is_file():
-        problem = "is not a regular file" if path.exists() else "does not exist"
-        raise ConfigError(f"{path.absolute()} {problem}. Give the path of a text file.")
-    try:
-        encoding = codecs.lookup(encoding or _guess_encoding(path)).name
-        if not any(text.strip() for text in _decoded(path, encoding)):
-            raise ConfigError(f"{path} is empty. Give the path of a file with text in it.")
-        with path.open("rb") as file:
-            if all(
-                file.read(len(data)) == data for data in map(str.encode, _decoded(path, encoding))
-            ) and not file.read(1):
-                return path.absolute()
-        get_logger(__name__).info("Reading %s as %s. If that is wrong, set data.encoding.", path, encoding)
-        return _converted(path, encoding)
-    except (LookupError, UnicodeError) as error:
-        raise ConfigError(f"{path} cannot be read as {encoding}: {error}. Set data.encoding, e.g. to cp1252.") from None
-
-
-def _guess_encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        blocks = iter(partial(file.read, BLOCK), b"")
-        sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
-        if b"\0" not in sample:
-            sample += file.readline(BLOCK)  # end on a whole character
-    match = charset_normalizer.from_bytes(sample).best()
-    if match is None:
-        raise ConfigError(f"{path} does not look like text. Unpack or export it first, or set data.encoding.")
-    return match.encoding
-
-
-def _decoded(path: Path, encoding: str) -> Iterator[str]:
-    with path.open(encoding=encoding) as file:
-        for text in iter(partial(file.read, BLOCK), ""):
-            yield text.replace("\ufeff", "")
-
-
-def _converted(path: Path, encoding: str) -> Path:
-    folder = Path(tempfile.gettempdir(), f"lightning_coll-text-{os.getuid()}")
-    folder.mkdir(0o700, exist_ok=True)
-    status = path.stat()
-    identity = repr((str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns, encoding))
-    copy = folder / hashlib.sha256(identity.encode()).hexdigest()[:32]
-    with (folder / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # one rank converts, and the others find its copy
-        if not copy.exists():
-            with (folder / "partial").open("w", encoding="utf-8") as file:
-                file.writelines(_decoded(path, encoding))
-            (folder / "partial").replace(copy)
-    return copy

@@ -35,7 +35,9 @@ def dotted(items: Mapping[Any, Any]) -> OrderedDict[Any, Any]:
     ``OrderedDict`` is the one mapping whose attributes a weights-only load restores, with no class of ours installed.
     """
     mapping = OrderedDict(items)
-    vars(mapping).update({key: item for key, item in items.items() if isinstance(key, str) and not hasattr(mapping, key)})
+    vars(mapping).update(
+        {key: item for key, item in items.items() if isinstance(key, str) and not hasattr(mapping, key)}
+    )
     return mapping
 
 

@@ -66,6 +66,14 @@ class Job(Callback):
         """Take note of the launcher's list of ranks."""
         self._children = children
 
+    def kill_children(self) -> None:
+        """End the ranks that this one started."""
+        children = list(self._children)
+        self._children.clear()  # or Lightning would answer their deaths by killing this process
+        for child in children:
+            child.kill()
+            child.wait()
+
     def follow(self, folder: Path, clock: Clock) -> None:
         """Take over rank 0's time, and its folder if the time went into the name, where no callback has done so."""
         clock.pin(self.config, self._task_config)

@@ -49,7 +49,9 @@ def steer_children(
         vars(launcher)["_call_children_scripts"] = partial(_start_children, launcher, handover, started)
 
 
-def _start_children(launcher: _SubprocessScriptLauncher, handover: Callable[[], Any], started: Callable[..., None]) -> None:
+def _start_children(
+    launcher: _SubprocessScriptLauncher, handover: Callable[[], Any], started: Callable[..., None]
+) -> None:
     arguments, variables = handover()
     command_line, sys.argv = sys.argv, [sys.argv[0], *arguments]
     os.environ.update(variables)

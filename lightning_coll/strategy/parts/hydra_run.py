@@ -27,6 +27,11 @@ class HydraRun(Part):
         self._for_spawned: tuple[DictConfig, Clock] | None = None
         _job()  # stop its clock as early as we can
 
+    def end_local_ranks(self) -> None:
+        """After a failure, end the ranks that this one started for the Hydra job."""
+        if (job := _job()) is not None:
+            job.kill_children()
+
     @override
     def configure_launcher(self) -> None:
         if (job := _job()) is None:

@@ -1,0 +1,3 @@
+# Where a step's time goes, and which rank is slow.
+defaults:
+  - /coll_comm_stats@comm_stats

@@ -1,0 +1,2 @@
+# No callbacks but those that Lightning adds.
+{}

@@ -1,0 +1,3 @@
+# Stops a run whose ranks no longer hold the same model.
+defaults:
+  - /coll_replica_check@replica_check

@@ -1,0 +1,2 @@
+_target_: lightning_coll.examples.gan.RingData
+batch_size: 64

@@ -1,0 +1,9 @@
+_target_: lightning_coll.examples.gpt.GPT
+context: 64
+width: 96
+layers: 2
+heads: 4
+dropout: 0.05
+lr: 6.0e-3
+warmup_steps: 50
+prompt: "The "

@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - override /model: gpt
+  - override /data: text
+
+default_steps: 1000

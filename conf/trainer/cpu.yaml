@@ -1,0 +1,7 @@
+# Two ranks over gloo, even where there are GPUs.
+defaults:
+  - default
+  - _self_
+
+accelerator: cpu
+devices: 2

@@ -1,0 +1,72 @@
+"""Reads a text file of any size and encoding, a piece at a time."""
+
+import codecs
+import fcntl
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+
+import charset_normalizer
+
+from lightning_coll import ConfigError, get_logger
+
+BLOCK = 1 << 20
+
+
+def as_utf8(path: Path, encoding: str | None = None) -> Path:
+    """A file with ``path``'s text in UTF-8 with LF line ends: ``path`` itself, or a copy in the cache folder."""
+    path = path.absolute()
+    if not path.is_file():
+        problem = "is not a regular file" if path.exists() else "does not exist"
+        raise ConfigError(f"{path} {problem}. Give the path of a text file.")
+    try:
+        encoding = codecs.lookup(encoding or _guess_encoding(path)).name
+        if not any(text.strip() for text in pieces(path, encoding)):
+            raise ConfigError(f"{path} is empty. Give the path of a file with text in it.")
+        with path.open("rb") as file:
+            is_ready = all(file.read(len(data)) == data for data in map(str.encode, pieces(path, encoding)))
+            if is_ready and not file.read(1):
+                return path
+        get_logger(__name__).info("Reading %s as %s. If that is wrong, set data.encoding.", path, encoding)
+        return cached(path, encoding, map(str.encode, pieces(path, encoding)))
+    except (LookupError, UnicodeError) as error:
+        raise ConfigError(f"{path} cannot be read as {encoding}: {error}. Set data.encoding, e.g. to cp1252.") from None
+
+
+def pieces(path: Path, encoding: str = "utf-8") -> Iterator[str]:
+    """The text, with LF line ends and no byte-order marks, cut where a line ends if one does."""
+    with path.open(encoding=encoding) as file:
+        while text := file.read(BLOCK) + file.readline(BLOCK):
+            yield text.replace("\ufeff", "")
+
+
+def cached(path: Path, how: object, content: Iterable[bytes]) -> Path:
+    """A file that holds ``content``, which was made from ``path`` as ``how`` says. It is written once."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lightning_coll")
+    folder.mkdir(parents=True, exist_ok=True)
+    status = path.stat()
+    identity = repr((str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns, how))
+    copy = folder / hashlib.sha256(identity.encode()).hexdigest()[:32]
+    with copy.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # one rank writes, and the others find its copy
+        if not copy.exists():
+            with copy.with_suffix(".partial").open("wb") as file:
+                file.writelines(content)
+            copy.with_suffix(".partial").replace(copy)
+    return copy
+
+
+def _guess_encoding(path: Path) -> str:
+    """Judged by the first block that is not plain ASCII."""
+    with path.open("rb") as file:
+        blocks = iter(partial(file.read, BLOCK), b"")
+        sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
+        # Its end may cut a character in two, so try each place at which that one could end.
+        tail = file.read(3)
+    matches = (charset_normalizer.from_bytes(sample + tail[:extra]).best() for extra in range(len(tail) + 1))
+    found = [match for match in matches if match is not None]
+    if not found:
+        raise ConfigError(f"{path} does not look like text. Unpack or export it first, or set data.encoding.")
+    return min(found).encoding

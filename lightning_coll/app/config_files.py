@@ -1,0 +1,60 @@
+"""Lets Hydra read the user's config folder, in whatever encoding its files were saved."""
+
+import io
+from pathlib import Path
+
+import charset_normalizer
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
+from hydra.core.plugins import Plugins
+from hydra.plugins.config_source import ConfigResult
+from hydra.plugins.search_path_plugin import SearchPathPlugin
+from omegaconf import OmegaConf
+
+from lightning_coll.errors import ConfigError
+from lightning_coll.local.logs import get_logger
+
+
+class TextConfigSource(FileConfigSource):
+    """Hydra's own source takes UTF-8 only, and misses a ``# @package`` line behind a byte-order mark."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "text"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = Path(self.path, self._normalize_file_name(config_path))
+        text = _text_of(path)
+        stream = io.StringIO(text)
+        stream.name = str(path)  # for the YAML parser's errors
+        return ConfigResult(self.provider, self.full_path(), OmegaConf.load(stream), self._get_header_dict(text))
+
+
+class UserFolder(SearchPathPlugin):
+    """Puts the user's folder before ours, so that no file of theirs is hidden by one of the same name."""
+
+    folder: Path | None = None
+
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        if self.folder is not None:
+            search_path.prepend("user", f"text://{self.folder}", SearchPathQuery(provider="main"))
+
+
+def search_first(folder: Path | None) -> None:
+    """Have Hydra look in ``folder`` before it looks at our configs."""
+    UserFolder.folder = folder
+    Plugins.instance().register(TextConfigSource)
+    Plugins.instance().register(UserFolder)
+
+
+def _text_of(path: Path) -> str:
+    match = charset_normalizer.from_path(path).best()
+    if match is None:
+        raise ConfigError(f"{path} does not look like text. Save it as UTF-8.")
+    if match.encoding != "ascii" and not match.encoding.startswith("utf") and path not in _guessed:
+        _guessed.add(path)
+        get_logger(__name__).info("Reading %s as %s. If that is wrong, save it as UTF-8.", path, match.encoding)
+    return str(match).removeprefix("\ufeff")
+
+
+_guessed: set[Path] = set()

@@ -1,0 +1,108 @@
+"""A user's mistake as a few lines, said once, with the nearest valid name."""
+
+import difflib
+import sys
+import textwrap
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import yaml
+from hydra.errors import MissingConfigException
+from omegaconf import DictConfig
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException, ValidationError
+
+from lightning_coll.errors import CheckpointError, ConfigError
+from lightning_coll.local.placement import read_placement
+
+EXIT_CODE = 2
+_GROUPS = ("recipe", "model", "data", "strategy", "trainer", "callbacks")
+_GRACE_S = 15
+
+
+@contextmanager
+def reported(wants_tracebacks: bool) -> Iterator[None]:
+    """End the process with the message, and no traceback, of a mistake made in the block."""
+    try:
+        yield
+    except (ConfigError, CheckpointError) as error:
+        if wants_tracebacks:
+            raise
+        where = ""
+        if rank := _later_rank():
+            # Most mistakes are the same on every rank. Then the first one speaks, and its launcher ends this one.
+            time.sleep(_GRACE_S)
+            where = f" on rank {rank}"
+        print(f"Error{where}: {error}", file=sys.stderr, flush=True)
+        raise SystemExit(EXIT_CODE) from None
+
+
+def unknown(what: str, given: str, allowed: Iterable[str], also: Iterable[str] = ()) -> str:
+    """Say that ``given`` is no ``what``, what is nearest among ``allowed`` and ``also``, and what is allowed."""
+    allowed = list(allowed)
+    prefix, _, last = given.rpartition(".")
+    names = {name.rpartition(".")[2].lower(): name for name in [*also, *allowed]}
+    nearest = [names[name] for name in difflib.get_close_matches(last.lower(), names, 1)]
+    hint = "".join(f" Did you mean {name!r}?" for name in nearest)
+    listed = ", ".join(name.removeprefix(f"{prefix}.") for name in allowed) or "none"
+    return f"Unknown {what} {given!r}.{hint}\n{textwrap.fill(f'Allowed: {listed}.', 160, subsequent_indent='  ')}"
+
+
+def explain(error: BaseException) -> str:
+    """Why Hydra could not compose a config, or OmegaConf could not resolve it."""
+    chain = list(_causes(error))
+    for cause in reversed(chain):
+        if isinstance(cause, ConfigError):
+            return str(cause)
+        if isinstance(cause, yaml.YAMLError):
+            return f"This is not valid YAML: {cause}"
+        if isinstance(cause, MissingConfigException):
+            return _missing_config(cause)
+        if isinstance(cause, OmegaConfBaseException) and cause.full_key:
+            # Hydra names the file in which it met a fault.
+            place = "".join(f"{str(each).partition(':')[0]}: " for each in chain[:1] if str(each).startswith("In '"))
+            return place + _bad_entry(cause)
+    return str(error).strip()
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _missing_config(error: MissingConfigException) -> str:
+    group, _, name = (error.missing_cfg_file or "").rpartition("/")
+    if error.options:
+        return unknown(group or "config", name, error.options)
+    return f"{str(error).splitlines()[0].rstrip('.')}. Is it a .yaml file in the folder given with --config-dir?"
+
+
+def _bad_entry(error: OmegaConfBaseException) -> str:
+    key, parent = str(error.full_key), error.parent_node
+    if isinstance(error, ConfigAttributeError | ConfigKeyError) and isinstance(parent, DictConfig):
+        prefix = key.removesuffix(str(error.key))
+        siblings = [f"{prefix}{name}" for name in parent if not str(name).startswith("_") and name != "hydra"]
+        message = unknown("key", key, dict.fromkeys([*siblings, *(() if prefix else _GROUPS)]), _keys(parent))
+        is_open = prefix and error.object_type in (dict, None)
+        return f"{message}\nTo pass a key that the config does not list, write +{key}=VALUE." if is_open else message
+    reason = str(error).splitlines()[0]
+    return f"{key} has the wrong type: {reason}." if isinstance(error, ValidationError) else f"{key}: {reason}"
+
+
+def _keys(node: Any) -> Iterator[str]:
+    """The keys of the whole config's sections, for one that was given in the wrong section."""
+    root = node._get_root()
+    for section in _GROUPS:
+        with suppress(OmegaConfBaseException):
+            if isinstance(root.get(section), DictConfig):
+                yield from (f"{section}.{name}" for name in root[section])
+
+
+def _later_rank() -> int:
+    """This process's rank, or 0 if it is the first on its host."""
+    with suppress(ConfigError):
+        placement = read_placement()
+        return placement.rank if placement.local_rank else 0
+    return 0

@@ -1,0 +1,62 @@
+"""What ``lightning-coll`` says from inside the ranks, where it also works under spawn."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from typing_extensions import override
+
+from lightning_coll.engines.hydra_jobs.containers import without_omegaconf
+from lightning_coll.local.logs import get_logger
+from lightning_coll.strategy.coll_strategy import CollStrategy
+
+log = get_logger(__name__)
+
+
+class Report(Callback):
+    """Logs the digest of the training state, and warns of a resume with another model config."""
+
+    def __init__(self, digest_every_n_steps: int | None) -> None:
+        self._interval = digest_every_n_steps
+        self._step = 0
+        self.validated_at: int | None = None
+        """The step of the latest validation."""
+
+    @override
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        saved, now = checkpoint.get(pl_module.CHECKPOINT_HYPER_PARAMS_KEY, {}), without_omegaconf(pl_module.hparams)
+        plain = [name for name in now if isinstance(saved.get(name), bool | int | float | str | dict | list)]
+        changes = [
+            f"{name}: {saved[name]!r} to {now[name]!r}" for name in plain if repr(saved[name]) != repr(now[name])
+        ]
+        if changes and trainer.is_global_zero:
+            log.warning(
+                "Resuming, but the model's config has changed (%s). The optimizer keeps the checkpoint's settings, "
+                "such as its learning rate. To start afresh, use another run folder or ckpt_path=null.",
+                "; ".join(changes),
+            )
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._step = trainer.global_step
+
+    @override
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        before, self._step = self._step, trainer.global_step  # with several optimizers the count jumps
+        if self._interval and self._step // self._interval > before // self._interval and (digest := _digest(trainer)):
+            log.info("Digest at step %d: %s", self._step, digest)
+
+    @override
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.sanity_checking:
+            self.validated_at = trainer.global_step
+
+    @override
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if (digest := _digest(trainer)) and trainer.is_global_zero:
+            print(f"State digest: {digest} (step {trainer.global_step})", flush=True)
+
+
+def _digest(trainer: Trainer) -> str | None:
+    if not hasattr(trainer.strategy, "state_digest"):
+        return None
+    return trainer.strategy.state_digest() if isinstance(trainer.strategy, CollStrategy) else None

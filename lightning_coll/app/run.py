@@ -1,0 +1,122 @@
+"""One job of ``lightning-coll``: build everything, fit, validate and report."""
+
+import contextlib
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.utils import get_original_cwd, to_absolute_path
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer, seed_everything
+from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from lightning_coll.app import mistakes
+from lightning_coll.app.build import build, build_callbacks, build_trainer
+from lightning_coll.app.report import Report
+from lightning_coll.app.sweep import write_result
+from lightning_coll.app.values import read_arguments
+from lightning_coll.errors import CheckpointError, ConfigError
+from lightning_coll.local.logs import get_logger
+from lightning_coll.strategy.coll_strategy import CollStrategy
+
+log = get_logger(__name__)
+
+
+@dataclass
+class Settings:
+    """The top level of the config. ``conf/lightning_coll.yaml`` explains each key."""
+
+    strategy: Any
+    trainer: Any
+    callbacks: Any = None
+    model: Any = None
+    data: Any = None
+    seed: int | None = None
+    ckpt_path: str | None = None
+    monitor: str | None = None
+    default_steps: int | None = None
+    digest_every_n_steps: int | None = None
+    vars: Any = None
+
+    def __post_init__(self) -> None:
+        if self.model is None:
+            raise ConfigError("No model is chosen. Give recipe=NAME, or model=NAME and data=NAME. See --help.")
+        if self.seed is not None and not 0 <= self.seed < 2**32:
+            raise ConfigError(f"seed={self.seed}: expected an integer of at least 0, below 2**32.")
+        for name in ("default_steps", "digest_every_n_steps"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise ConfigError(f"{name}={value}: expected an integer of at least 1, or null.")
+        if self.ckpt_path not in (None, "last") and "://" not in str(self.ckpt_path):
+            self.ckpt_path = to_absolute_path(os.path.expanduser(str(self.ckpt_path)))
+
+
+def run(config: DictConfig) -> float | None:
+    """Train, and return the monitored metric of the final weights."""
+    _hush_lightning()
+    settings = _read_settings(config)
+    report = Report(settings.digest_every_n_steps)
+    with contextlib.chdir(get_original_cwd()):  # relative paths mean the same with hydra.job.chdir on
+        strategy = build("strategy", settings.strategy, Strategy)
+        callbacks = [*build_callbacks(settings.callbacks), report]
+        trainer = build_trainer(settings.trainer, strategy, callbacks, settings.default_steps)
+        if settings.seed is not None:
+            seed_everything(settings.seed, verbose=False)
+        data = None if settings.data is None else build("data", settings.data, LightningDataModule)
+        model = build("model", settings.model, LightningModule)
+    try:
+        _fit(trainer, model, data, settings.ckpt_path, report)
+        return _conclude(trainer, settings.monitor)
+    except (ConfigError, CheckpointError, MisconfigurationException) as error:
+        if isinstance(strategy, CollStrategy):
+            strategy.hydra_run.end_local_ranks()  # they would only say the same
+        if isinstance(error, MisconfigurationException):
+            raise ConfigError(str(error)) from error
+        raise
+
+
+def _read_settings(config: DictConfig) -> Settings:
+    try:
+        OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise ConfigError(mistakes.explain(error)) from error
+    if "strategy" not in config or "trainer" not in config:
+        raise ConfigError(
+            "The config has no strategy or no trainer. Begin it with `defaults: [lightning_coll, _self_]`."
+        )
+    return Settings(**read_arguments("", Settings, {str(key): value for key, value in config.items()}))
+
+
+def _hush_lightning() -> None:
+    """Warnings that no user of this command can act on."""
+    warnings.filterwarnings("ignore", r".*ckpt_path=.last.*no last checkpoint")  # a new run folder
+    warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")  # Lightning's own call into torch
+
+
+def _fit(trainer: Trainer, model: LightningModule, data: Any, ckpt_path: str | None, report: Report) -> None:
+    trainer.fit(model, datamodule=data, ckpt_path=ckpt_path)
+    can_validate = is_overridden("validation_step", model) and any(
+        owner is not None and is_overridden("val_dataloader", owner) for owner in (model, data)
+    )
+    if can_validate and trainer.limit_val_batches and report.validated_at != trainer.global_step:
+        trainer.validate(model, datamodule=data, verbose=False)
+
+
+def _conclude(trainer: Trainer, monitor: str | None) -> float | None:
+    metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
+    if monitor is not None and monitor not in metrics and trainer.limit_val_batches:
+        raise ConfigError(mistakes.unknown("monitor", monitor, metrics))
+    monitor = monitor or getattr(trainer.checkpoint_callback, "monitor", None) or "val_loss"
+    folder = Path(HydraConfig.get().runtime.output_dir)
+    if trainer.local_rank == 0:
+        write_result(folder, monitor, metrics)
+    if trainer.is_global_zero:
+        if metrics:
+            print("Final metrics: " + ", ".join(f"{name}={value:.4g}" for name, value in metrics.items()))
+        print(f"Outputs: {folder}", flush=True)
+    return metrics.get(monitor)

@@ -1,0 +1,60 @@
+"""Runs each job of a sweep in processes of its own, so that no device, setting or crash carries over to the next."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import CompactHydraException
+
+from lightning_coll.engines.hydra_jobs.clock import Clock
+from lightning_coll.engines.hydra_jobs.one_run import handover
+
+_RESULT = "result.json"
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+
+
+class JobFailed(CompactHydraException):
+    """The job has said why itself, so Hydra prints no traceback for this."""
+
+
+def write_result(folder: Path, monitor: str, metrics: dict[str, float]) -> None:
+    """Leave the final metrics in the run folder."""
+    result = {"monitor": monitor, "value": metrics.get(monitor), "metrics": metrics}
+    (folder / _RESULT).write_text(json.dumps(result, indent=2) + "\n")
+
+
+def run_apart() -> float | None:
+    """Run Hydra's current job as a command, and return its monitored metric."""
+    hydra = HydraConfig.get()
+    arguments, variables = handover(Clock())
+    command = [sys.executable, "-m", "lightning_coll", *arguments]
+    job = subprocess.Popen(command, cwd=hydra.runtime.cwd, env=os.environ | variables, start_new_session=True)
+    stops: list[int] = []
+
+    def pass_on(number: int, _: object) -> None:
+        stops.append(number)
+        job.send_signal(signal.SIGTERM if number == signal.SIGHUP else number)
+
+    handlers = {number: signal.signal(number, pass_on) for number in _STOP_SIGNALS if _is_heard(number)}
+    try:
+        code = job.wait()
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(job.pid, signal.SIGKILL)  # ranks and loader workers that a failure left behind
+    if stops:
+        raise SystemExit(128 + stops[0])
+    if code:
+        raise JobFailed(f"Job {hydra.job.num} ended with code {code}. See above, and in {hydra.runtime.output_dir}.")
+    return json.loads(Path(hydra.runtime.output_dir, _RESULT).read_text())["value"]
+
+
+def _is_heard(number: int) -> bool:
+    """Under ``nohup``, a hang-up is not."""
+    return signal.getsignal(number) is not signal.SIG_IGN
