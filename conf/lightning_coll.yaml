@@ -7,7 +7,7 @@ defaults:
   - model: null
   - data: null
   - recipe: null
-  - override hydra/job_logging: none # RankLogging gives each rank a file
+  - override hydra/job_logging: none
 
 seed: 0 # of the initial weights, and of the strategy unless it has its own
 ckpt_path: last # the newest checkpoint in the run folder, if there is one; or a file; or null
@@ -24,6 +24,8 @@ hydra:
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S.%f}
   sweep:
     dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S.%f}
+  job_logging:
+    root: { level: INFO, handlers: [] } # RankLogging sees to the console, and gives each rank a file
   callbacks:
     lightning_coll:
       _target_: lightning_coll.engines.hydra_jobs.one_run.OneRun

@@ -11,7 +11,7 @@ import torch
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar, TQDMProgressBar
 from omegaconf import DictConfig
 
 from lightning_coll.app.values import read_arguments
@@ -55,6 +55,9 @@ def build_trainer(node: Any, strategy: Any, callbacks: list[Callback], default_s
         arguments["max_steps"] = default_steps
     if arguments.get("enable_checkpointing") is False:
         callbacks = [callback for callback in callbacks if not isinstance(callback, Checkpoint)]
+    has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+    if not has_bar and arguments.get("enable_progress_bar") is not False and not arguments.get("barebones"):
+        callbacks = [*callbacks, TQDMProgressBar()]  # Rich's shows nothing in a batch job's log until the end
     with _blaming("trainer"):
         return target(**arguments | _hardware(arguments), strategy=strategy, callbacks=callbacks)
 

@@ -1,6 +1,8 @@
 """Lets Hydra read the user's config folder, in whatever encoding its files were saved."""
 
+import functools
 import io
+import sys
 from pathlib import Path
 
 import charset_normalizer
@@ -11,8 +13,8 @@ from hydra.plugins.config_source import ConfigResult
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import OmegaConf
 
+from lightning_coll.app.mistakes import later_rank
 from lightning_coll.errors import ConfigError
-from lightning_coll.local.logs import get_logger
 
 
 class TextConfigSource(FileConfigSource):
@@ -51,10 +53,11 @@ def _text_of(path: Path) -> str:
     match = charset_normalizer.from_path(path).best()
     if match is None:
         raise ConfigError(f"{path} does not look like text. Save it as UTF-8.")
-    if match.encoding != "ascii" and not match.encoding.startswith("utf") and path not in _guessed:
-        _guessed.add(path)
-        get_logger(__name__).info("Reading %s as %s. If that is wrong, save it as UTF-8.", path, match.encoding)
+    if not match.encoding.startswith(("ascii", "utf")) and not later_rank():
+        _tell_guess(path, match.encoding)
     return str(match).removeprefix("\ufeff")
 
 
-_guessed: set[Path] = set()
+@functools.cache  # Hydra reads each file several times
+def _tell_guess(path: Path, encoding: str) -> None:
+    print(f"Reading {path} as {encoding}. If that is wrong, save it as UTF-8.", file=sys.stderr)

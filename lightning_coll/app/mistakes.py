@@ -30,7 +30,7 @@ def reported(wants_tracebacks: bool) -> Iterator[None]:
         if wants_tracebacks:
             raise
         where = ""
-        if rank := _later_rank():
+        if rank := later_rank():
             # Most mistakes are the same on every rank. Then the first one speaks, and its launcher ends this one.
             time.sleep(_GRACE_S)
             where = f" on rank {rank}"
@@ -100,7 +100,7 @@ def _keys(node: Any) -> Iterator[str]:
                 yield from (f"{section}.{name}" for name in root[section])
 
 
-def _later_rank() -> int:
+def later_rank() -> int:
     """This process's rank, or 0 if it is the first on its host."""
     with suppress(ConfigError):
         placement = read_placement()
