@@ -41,6 +41,7 @@ class Connection(Part):
 
     def configure_launcher(self) -> None:
         strategy, forks = self.strategy, self.options.start_method != "popen"
+        strategy.process.adopt_own_gpu()  # it can change the number of ranks on this host
         picked = strategy.cluster_environment
         assert picked is not None
         if not self._environment_was_given:

@@ -1,0 +1,98 @@
+"""Fresh interpreters under the real launchers."""
+
+import json
+import os
+import shutil
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from tests.collectives.helpers import set_launch_variables
+from tests.harness import run_command
+
+MPIRUN = shutil.which("mpirun.openmpi") or shutil.which("orterun")
+needs_open_mpi = pytest.mark.skipif(not (MPIRUN and find_spec("mpi4py")), reason="needs Open MPI and mpi4py")
+CPU = {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(Path(__file__).parents[2])}
+
+
+@pytest.fixture(autouse=True)
+def no_launcher():
+    set_launch_variables()
+
+
+def run_script(launcher, text):
+    Path("script.py").write_text(text)
+    return run_command([*launcher, "script.py"], env=CPU)
+
+
+def mpirun(*options):
+    as_root = ["--allow-run-as-root"] if os.getuid() == 0 else []
+    return [MPIRUN, *as_root, "--oversubscribe", "--bind-to", "none", *options]
+
+
+LIGHTNING_SCRIPT = """
+import lightning.pytorch as pl
+from lightning_coll import CollStrategy, collectives, ranks
+from tests.collectives.helpers import QUIET, Probe, place
+
+class Model(Probe):
+    def on_train_end(self):
+        collectives.rank_print("trained", self.observed, self.weight.item())
+
+if __name__ == "__main__":
+    for method in ("spawn", "popen") if ranks.rank0() else ("popen",):
+        strategy = CollStrategy(start_method=method, pin_cpus=False)
+        trainer = pl.Trainer(accelerator="cpu", devices=2, strategy=strategy, max_steps=1, **QUIET)
+        collectives.rank_print("before", method, place())
+        trainer.fit(Model())
+        collectives.rank_print("after", method, place())
+"""
+
+
+def test_lightning_spawns_the_ranks_and_then_reruns_the_script():
+    result = run_script([sys.executable], LIGHTNING_SCRIPT)
+    assert result.returncode == 0, result.stdout
+    expected = [f"[rank 0/1] {when} spawn (0, 0, 1)" for when in ("before", "after")]
+    for rank in range(2):
+        expected += [f"[rank {rank}/2] {when} popen ({rank}, {rank}, 2)" for when in ("before", "after")]
+        expected += [f"[rank {rank}/2] trained ({rank}, {rank}, 2) -1.5"] * 2
+    assert sorted(line for line in result.stdout.splitlines() if line in expected) == sorted(expected), result.stdout
+
+
+RESTARTING_SCRIPT = """
+import os, time
+import torch
+from lightning_coll import collectives, ranks
+
+attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+before = ranks.dist_info()[:3]
+time.sleep(0.3 * (ranks.get_global_rank() == attempt))  # the early rank finds the dead ranks' addresses in the store
+with collectives.init():
+    total = collectives.all_reduce(torch.ones(1)).item()
+    collectives.rank_print(attempt, before, ranks.dist_info().launcher, total)
+    collectives.barrier()
+    if attempt == 0:
+        os._exit(1)
+"""
+
+
+def test_torchrun_restarts_the_ranks():
+    torchrun = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=1"]
+    result = run_script(torchrun, RESTARTING_SCRIPT)
+    assert result.returncode == 0, result.stdout
+    for attempt, rank in [(0, 0), (0, 1), (1, 0), (1, 1)]:
+        assert f"[rank {rank}/2] {attempt} ({rank}, {rank}, 2) torchrun 2.0" in result.stdout
+
+
+@needs_open_mpi
+def test_mpirun_starts_the_doctor_with_an_address_on_one_rank_only():
+    doctor = "lightning-coll-doctor --json --sizes 4K --iterations 1 >report$OMPI_COMM_WORLD_RANK"
+    first = ["-n", 1, "env", "MASTER_ADDR=localhost", "sh", "-c", doctor]
+    result = run_command(mpirun(*first, ":", "-n", 1, "sh", "-c", doctor), env=CPU)
+    assert result.returncode == 0, result.stdout
+    report = json.loads(Path("report0").read_text())
+    assert (report["ok"], report["launcher"], report["differences"]) == (True, "openmpi", {})
+    assert [(facts["rank"], facts["local_rank"]) for facts in report["ranks"]] == [(0, 0), (1, 1)]
+    assert report["ranks"][1]["variables"]["MASTER_ADDR"] == "localhost"
