@@ -1,0 +1,157 @@
+"""Makes the ranks' models equal, and checks that they can be."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_coll.comm.backend import Wire
+from lightning_coll.comm.control import ControlChannel
+from lightning_coll.engines.gradients.buckets import real
+from lightning_coll.errors import ConfigError, RankMismatchError
+from lightning_coll.local.digest import tree_digest
+from lightning_coll.local.layout import split
+
+_CHUNK_BYTES = 2**23
+
+
+def shared_parameters(module: nn.Module) -> dict[Tensor, str]:
+    """The parameters that all ranks hold alike, with their names. Tied ones appear once."""
+    ignored = _ignored(module)
+    return {param: name for name, param in module.named_parameters() if name not in ignored}
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def trained_parameters(module: nn.Module, optimizers: Sequence[Optimizer]) -> dict[Tensor, str]:
+    """The shared parameters, and those that only an optimizer knows of."""
+    names, known = shared_parameters(module), set(module.parameters())
+    for number, optimizer in enumerate(optimizers):
+        for position, param in enumerate(parameters_of(optimizer)):
+            if param not in known:
+                names.setdefault(param, f"parameter {position} of optimizer {number}")
+    return names
+
+
+class SharedBuffers:
+    """The buffers that all ranks hold alike, looked up at each use because forward may rebind them."""
+
+    def __init__(self, module: nn.Module) -> None:
+        ignored = _ignored(module)
+        slots = {
+            f"{prefix}.{key}" if prefix else key: (owner, key)
+            for prefix, owner in module.named_modules()
+            for key in owner._buffers
+        }
+        self._slots = {name: slot for name, slot in slots.items() if name not in ignored}
+
+    def named(self) -> dict[str, Tensor]:
+        found = {name: owner._buffers.get(key) for name, (owner, key) in self._slots.items()}
+        return {name: buffer for name, buffer in found.items() if buffer is not None}
+
+    def tensors(self) -> list[Tensor]:
+        return list(dict.fromkeys(self.named().values()))
+
+
+def check_same_shapes(module: nn.Module, control: ControlChannel) -> None:
+    """Refuse models whose tensors differ between ranks in name, order, shape or dtype."""
+    tensors = {name: param for param, name in shared_parameters(module).items()} | SharedBuffers(module).named()
+    for name, tensor in tensors.items():
+        if nn.parameter.is_lazy(tensor):
+            raise ConfigError(f"{name!r} has no shape yet. Run one forward pass before fit, to build lazy modules.")
+        if type(tensor).__name__ == "DTensor":
+            raise ConfigError(f"{name!r} is a DTensor, but every rank must hold it whole. Use ModelParallelStrategy.")
+    check_same(control, "models", {name: f"{t.dtype}{list(t.shape)}" for name, t in tensors.items()})
+
+
+def check_same(control: ControlChannel, subject: str, facts: Mapping[str, str]) -> None:
+    """Raise on every rank, naming the first entry that differs, unless all ranks hold the same ``facts``."""
+    call = f"comparison of {subject}"
+    key = int(tree_digest(list(facts.items()))[:15], 16)
+    largest, negated_smallest = control.vote(call, [key, -key])
+    if largest == -negated_smallest:
+        return
+    first, *others = control.gather(call, dict(facts))
+    for rank, other in zip(control.ranks[1:], others, strict=True):
+        names = [name for name in first | other if first.get(name) != other.get(name)]
+        if names:
+            here, there = (side.get(names[0], "missing") for side in (first, other))
+            cause = f"{names[0]!r} is {here} on rank {control.ranks[0]} but {there} on rank {rank}"
+        elif names := [name for name, twin in zip(first, other, strict=True) if name != twin]:
+            cause = f"{names[0]!r} comes at another position on rank {rank}"
+        else:
+            continue
+        raise RankMismatchError(f"The ranks' {subject} differ: {cause}. Build and freeze alike on every rank.")
+
+
+def broadcast(tensors: Sequence[Tensor], wire: Wire, label: str) -> None:
+    """Give every rank the first rank's values."""
+    if wire.size > 1:
+        _in_chunks(tensors, lambda flat: wire.broadcast(flat.view(torch.uint8), 0, label).wait())
+
+
+def average(tensors: Sequence[Tensor], wire: Wire, label: str) -> None:
+    """Replace each tensor with its mean over the ranks; integers take the first rank's values."""
+
+    def mean(flat: Tensor) -> None:
+        if flat.is_floating_point() or flat.is_complex():
+            wide = flat.to(torch.promote_types(flat.dtype, torch.float32))
+            wire.all_reduce(real(wide), label).wait()
+            flat.copy_(wide.div_(wire.size))
+        else:
+            wire.broadcast(flat.view(torch.uint8), 0, label).wait()
+
+    if wire.size > 1:
+        _in_chunks(tensors, mean)
+
+
+def average_changes(tensors: Sequence[Tensor], wire: Wire, label: str) -> None:
+    """As ``average``, at twice the traffic, but an element that is equal on all ranks keeps its bits."""
+
+    def mean(flat: Tensor) -> None:
+        own = flat.clone()
+        wire.broadcast(flat.view(torch.uint8), 0, label).wait()
+        if flat.is_floating_point():
+            change = torch.where(own == flat, 0, own - flat)
+            average([change], wire, label)
+            flat.add_(change)
+
+    if wire.size > 1:
+        _in_chunks(tensors, mean)
+
+
+def writable(tensor: Tensor, like: Tensor | None = None) -> Tensor:
+    """A view of ``tensor``'s distinct elements; of a copy, if given the tensor that it is ``like``."""
+    # .data: a graph that is still alive may have saved the tensor, and would refuse a new version.
+    data = tensor.data
+    for dim, stride in enumerate((tensor if like is None else like).stride()):
+        if stride == 0 and data.shape[dim] > 1:  # an expanded tensor cannot be written as a whole
+            data = data.narrow(dim, 0, 1)
+    return data
+
+
+@torch.no_grad()
+def _in_chunks(tensors: Sequence[Tensor], change: Callable[[Tensor], None]) -> None:
+    for chunk in _chunks(tensors):
+        flat = torch.cat([tensor.reshape(-1) for tensor in chunk])
+        change(flat)
+        pieces = flat.split([tensor.numel() for tensor in chunk])
+        torch._foreach_copy_(chunk, [piece.view(tensor.shape) for tensor, piece in zip(chunk, pieces, strict=True)])
+
+
+def _chunks(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    kinds = defaultdict(list)
+    for tensor in tensors:
+        if tensor.numel() and tensor.layout == torch.strided:
+            kinds[tensor.dtype, tensor.device].append(writable(tensor))
+    for alike in kinds.values():
+        for run in split([tensor.nbytes for tensor in alike], _CHUNK_BYTES):
+            yield alike[run.start : run.stop]
+
+
+def _ignored(module: nn.Module) -> set[str]:
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
