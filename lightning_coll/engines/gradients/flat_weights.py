@@ -1,0 +1,83 @@
+"""Keeps a bucket's weights in one flat tensor, so that the gather writes straight into the parameters."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack
+
+from lightning_coll.engines.gradients import weight_guard
+from lightning_coll.engines.gradients.buckets import Bucket
+from lightning_coll.engines.gradients.sums import Exchange, Sum, finish_all
+
+
+class FlatWeights:
+    """One update is ``open``, the optimizer's step, ``close``, ``share`` and ``finish``.
+
+    A parameter whose memory is elsewhere, because cuDNN or user code has put it there, stays there as a guest: it is
+    copied in before each update and out after it.
+    """
+
+    @torch.no_grad()
+    def __init__(self, bucket: Bucket, summation: Sum, stay_put: Collection[Tensor]) -> None:
+        self.bucket = bucket
+        self._summation = summation
+        self._flat = bucket.zeros()
+        self._homes = [self._home(i) for i in range(len(bucket.params))]
+        self._addresses = [home.data_ptr() for home in self._homes]
+        owned = bucket.owned_views(bucket.shard_of(self._flat))
+        self._cuts = {i: piece for i, piece in enumerate(owned) if piece is not None and bucket.is_cut(i)}
+        self._guests: dict[int, Tensor] = {}
+        self._exchange: Exchange | None = None
+        for param, home in zip(bucket.params, self._homes, strict=True):
+            if param not in stay_put:
+                param.data = home.copy_(param)
+
+    def open(self) -> None:
+        """Point each parameter at what this rank owns of it. None of them may have a gradient now."""
+        params = self.bucket.params
+        self._guests = {i: p.data for i, p in enumerate(params) if p.data_ptr() != self._addresses[i]}
+        for i, data in self._guests.items():
+            params[i].data = self._homes[i].copy_(data)
+        self._exchange = Exchange(self._summation.share_update(self.bucket, self._flat))
+        for i, piece in self._cuts.items():
+            params[i].data = piece
+
+    def close(self) -> None:
+        """Make the parameters whole again."""
+        for i in self._cuts.keys() | self._guests.keys():
+            self.bucket.params[i].data = self._guests.get(i, self._homes[i])
+
+    def share(self) -> None:
+        assert self._exchange is not None
+        self._exchange.advance()
+        # As a whole update would, so that every rank notices a stale graph or cache alike.
+        torch.autograd.graph.increment_version(self.bucket.params)
+
+    def finish_on_first_use(self) -> None:
+        if self._guests or not weight_guard.can_guard(self.bucket.params):
+            self.finish()
+        else:
+            weight_guard.guard(self.bucket.params, self.finish)
+
+    def finish(self) -> None:
+        exchange, self._exchange = self._exchange, None
+        if exchange is not None:
+            weight_guard.release(self.bucket.params)
+            # The first use may come under any mode.
+            with torch.inference_mode(False), torch.no_grad():
+                finish_all([exchange])
+                for i, data in self._guests.items():
+                    data.copy_(self._homes[i])
+
+    def dissolve(self) -> None:
+        """Give each parameter memory of its own again, without waiting for anyone."""
+        weight_guard.release(self.bucket.params)
+        for param, address in zip(self.bucket.params, self._addresses, strict=True):
+            if param.data_ptr() == address:
+                param.data = param.data.clone()
+
+    def _home(self, i: int) -> Tensor:
+        start, size = self.bucket.layout.offsets[i], self.bucket.layout.sizes[i]
+        # Through DLPack the slice gets a storage of its own, so saving or copying it does not take the whole bucket.
+        return self.bucket.shaped(i, from_dlpack(to_dlpack(self._flat[start : start + size])))
