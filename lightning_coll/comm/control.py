@@ -78,6 +78,16 @@ class ControlChannel:
         self.vote(call)
         return self._gather(call, value)
 
+    def gather_to_first(self, call: str, value: T) -> list[T]:
+        """As ``gather``, for large values: the other ranks get an empty list."""
+        self.vote(call)
+        if self.process_group is None:
+            return [value]
+        values: Any = [None] * len(self.ranks) if dist.get_rank() == self.ranks[0] else None
+        with self._blocking(call):
+            dist.gather_object(value, values, self.ranks[0], self.process_group)
+        return values or []
+
     def broadcast(self, call: str, value: T, root: int = 0) -> T:
         """Return the picklable ``value`` of global rank ``root``."""
         self.vote(call)
