@@ -21,6 +21,7 @@ import torch
 from lightning_coll import CollStrategy
 
 _backend = "gloo"
+_world = 1
 
 
 @dataclass
@@ -76,10 +77,11 @@ def make_trainer(strategy=None, **options):
     """Inside a rank: a quiet Trainer over the launch's ranks. ``strategy`` is a dict of options or a strategy."""
     if strategy is None or isinstance(strategy, dict):
         strategy = CollStrategy(**{"process_group_backend": _backend, "pin_cpus": False, **(strategy or {})})
-    nodes = int(os.environ["WORLD_SIZE"]) // int(os.environ["LOCAL_WORLD_SIZE"])
+    devices = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    nodes = int(os.environ.get("WORLD_SIZE", _world)) // devices  # Lightning deletes it after a run
     defaults = {
         "accelerator": "cuda" if _backend == "nccl" else "cpu",
-        "devices": int(os.environ["LOCAL_WORLD_SIZE"]),
+        "devices": devices,
         "num_nodes": nodes,
         "logger": False,
         "enable_checkpointing": any(isinstance(c, pl.callbacks.Checkpoint) for c in options.get("callbacks", [])),
@@ -116,7 +118,7 @@ def run_command(command, timeout=240, env=None, cwd=None):
 
 
 def _be_rank(function, args, rank, world, port, backend, folder):
-    global _backend
+    global _backend, _world
     code = 1
     try:
         os.setsid()
@@ -125,7 +127,7 @@ def _be_rank(function, args, rank, world, port, backend, folder):
         os.dup2(descriptor, 2)
         sys.stdout = sys.stderr = open(descriptor, "w", buffering=1)  # noqa: SIM115
         faulthandler.register(signal.SIGQUIT, file=sys.stderr)
-        _backend = backend
+        _backend, _world = backend, world
         os.environ.update(_rank_environment(rank, world, port, backend))
         strict = importlib.import_module("tests.strict_backend") if backend == "strict" else None
         value = function(*args)

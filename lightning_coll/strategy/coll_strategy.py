@@ -10,12 +10,16 @@ import torch
 from lightning.fabric.plugins import CheckpointIO, ClusterEnvironment
 from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import Accelerator
+from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.plugins import Precision
 from torch import Tensor
+from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_coll.comm.control import ControlChannel
+from lightning_coll.engines.gradients.replicas import parameters_of, trained_parameters
 from lightning_coll.strategy.internals.base import DDPBase
+from lightning_coll.strategy.modes import choose_mode
 from lightning_coll.strategy.options import Options
 from lightning_coll.strategy.parts.checkpoint_files import CheckpointFiles
 from lightning_coll.strategy.parts.connection import Connection
@@ -106,12 +110,16 @@ class CollStrategy(DDPBase):
     ) -> None:
         arguments = locals()
         self.options = Options(**{option.name: arguments[option.name] for option in fields(Options)})
+        self.options.check_ddp_hook(ddp_comm_hook, ddp_comm_state, ddp_comm_wrapper)
         super().__init__(
             accelerator=accelerator,
             parallel_devices=parallel_devices,
             cluster_environment=cluster_environment,
             checkpoint_io=checkpoint_io,
             precision_plugin=precision_plugin,
+            ddp_comm_state=ddp_comm_state,
+            ddp_comm_hook=ddp_comm_hook,
+            ddp_comm_wrapper=ddp_comm_wrapper,
             process_group_backend=process_group_backend,
             start_method=self.options.start_method,  # type: ignore[arg-type]
         )
@@ -122,6 +130,7 @@ class CollStrategy(DDPBase):
         self.supervision = Supervision(self)
         self.hydra_run = HydraRun(self)
         self.files = CheckpointFiles(self)
+        self.gradients = choose_mode(self)
         self.training_data = TrainingData(self)
         self.resume = Resume(self)
         self.evaluation = Evaluation(self)
@@ -134,6 +143,16 @@ class CollStrategy(DDPBase):
             getattr(part, hook.__name__)(*args)
 
     # What users call
+
+    def grad_norm(self, optimizer: Optimizer | None = None) -> Tensor:
+        """The 2-norm of the averaged gradient, of all parameters or of ``optimizer``'s. Call it on every rank."""
+        if optimizer is not None:
+            return self.gradients.grad_norm(parameters_of(optimizer))
+        return self.gradients.grad_norm(list(trained_parameters(self.gradients.module, self.optimizers)))
+
+    def state_digest(self) -> str:
+        """A hash of parameters, buffers and optimizer state, whatever the sharding. Call it on every rank."""
+        return self.gradients.state_digest()
 
     def long_work(self, seconds: float) -> AbstractContextManager[None]:
         """Tell the watchdog that the block may keep the other ranks waiting for up to ``seconds``."""
@@ -183,6 +202,10 @@ class CollStrategy(DDPBase):
         self._each_part(Part.after_setup)
 
     @override
+    def configure_ddp(self) -> None:
+        self.gradients.prepare_model()
+
+    @override
     def on_exception(self, exception: BaseException) -> None:
         self._each_part(Part.on_exception, exception)
 
@@ -216,6 +239,19 @@ class CollStrategy(DDPBase):
         self._each_part(Part.on_train_batch_start, batch, batch_idx)
 
     @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self.gradients.after_training_step(super().training_step(*args, **kwargs))
+
+    @override
+    def block_backward_sync(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return self.gradients.accumulate()
+
+    @override
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        step = super().optimizer_step
+        return self.gradients.optimizer_step(optimizer, closure, lambda whole: step(optimizer, whole, model, **kwargs))
+
+    @override
     def on_train_end(self) -> None:
         self._each_part(Part.on_train_end)
 
@@ -231,6 +267,22 @@ class CollStrategy(DDPBase):
     on_test_end = on_predict_end = on_validation_end
 
     # Checkpoints
+
+    @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return self.gradients.module_state()
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        optimizer = optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
+        if self.gradients.is_sharded(optimizer):
+            return self.gradients.gather_optimizer_state(optimizer)
+        return super().optimizer_state(optimizer)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        self.gradients.load_optimizers(checkpoint)
+        self.move_optimizers_to_device()
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:

@@ -86,6 +86,18 @@ class Options:
     def invariant(self) -> bool:
         return self.deterministic == "invariant"
 
+    def check_ddp_hook(self, hook: object, state: object, wrapper: object) -> None:
+        """These are objects, so they are not fields."""
+        if hook is None and (state is not None or wrapper is not None):
+            raise ConfigError(
+                "ddp_comm_state and ddp_comm_wrapper have no effect without ddp_comm_hook. Pass that too."
+            )
+        if hook is not None and self.grad_sync != "torch_ddp":
+            raise ConfigError(
+                f"ddp_comm_hook needs torch's wrapper, not grad_sync={self.grad_sync!r}. Use grad_sync='torch_ddp', "
+                "or compression='bf16', 'fp16' or 'powersgd' in place of the hook."
+            )
+
     def _check_combinations(self) -> None:
         if self.compression == "powersgd" and self.grad_sync != "all_reduce":
             raise ConfigError("compression='powersgd' needs grad_sync='all_reduce'. Here, use 'bf16' or 'fp16'.")
