@@ -1,7 +1,108 @@
-"""Each evaluation sample counts once."""
+"""Each evaluation sample counts once, and ranks with different amounts of data stay in step."""
 
+from typing import Any
+
+from lightning.pytorch.trainer.states import RunningStage
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_coll.engines.data.loader_copy import can_copy, index_sampler, with_index_sampler
+from lightning_coll.engines.evaluation.lockstep import Lockstep
+from lightning_coll.engines.evaluation.shares import Share, can_unpad, sharding_sampler
+from lightning_coll.local.logs import get_logger
+from lightning_coll.strategy.internals import evaluation_loops as lightning
+from lightning_coll.strategy.internals.loaders import may_shard
+from lightning_coll.strategy.internals.metric_states import allow_uneven_states, forget_result, metrics_of
 from lightning_coll.strategy.parts.part import Part
+
+log = get_logger(__name__)
 
 
 class Evaluation(Part):
-    """Each evaluation sample counts once."""
+    """Replaces Lightning's padded sampler in validation, test and prediction."""
+
+    _rounds: Lockstep | None = None
+
+    @property
+    def idle(self) -> bool:
+        """Whether only other ranks have a batch in the current round."""
+        return self._rounds is not None and self._rounds.idle
+
+    def before_setup(self) -> None:
+        trainer, patches = self.trainer, self.strategy.patches
+        if self.options.exact_eval:
+            lightning.replace_sharding(trainer, patches, self._shard)
+            lightning.before_each_pass(trainer, patches, self._agree_on_order)
+        lightning.never_skip_alone(trainer, patches, self._on_any_rank)
+        lightning.run_in_rounds(trainer, patches, self._start_rounds, self._end_of_loader)
+
+    def after_setup(self) -> None:
+        for metric in self._metrics():
+            allow_uneven_states(metric, self.strategy.patches)
+
+    on_evaluation_start = after_setup  # hooks may have added metrics
+
+    def teardown(self) -> None:
+        self._rounds = None
+
+    # Sharding
+
+    def _shard(self, loader: Any, stage: RunningStage) -> DataLoader | None:
+        if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+            return None
+        if (earlier := _share_of(loader)) is not None:  # Lightning writes our copies into the user's CombinedLoader
+            loader = earlier.whole_loader
+        rank, world = self.strategy.global_rank, self.strategy.world_size
+        sharder = sharding_sampler(loader)
+        if sharder is None and not may_shard(self.trainer):
+            return None
+        if not can_copy(loader) or (sharder is not None and not can_unpad(loader, rank, world)):
+            self._warn_if_inexact(loader, sharder, stage)
+            return None if sharder is None or sharder is loader.sampler else loader
+        predicting = stage == RunningStage.PREDICTING
+        limit = getattr(self.trainer, f"limit_{stage.dataloader_prefix}_batches")
+        share = Share(loader, rank, world, keep_last=predicting, limit=limit if isinstance(limit, int) else None)
+        share.check_sizes(self.strategy.control)
+        records = predicting and loader.batch_sampler is not None
+        return with_index_sampler(loader, lightning.record_batch_indices(share) if records else share)
+
+    def _warn_if_inexact(self, loader: DataLoader, sharder: Any, stage: RunningStage) -> None:
+        world, dataset = self.strategy.world_size, loader.dataset
+        if not self.strategy.is_global_zero or not hasattr(dataset, "__len__") or len(dataset) % world == 0:
+            return
+        cause = f"is a {type(loader).__name__} that iterates from its constructor on"
+        log.warning(
+            "exact_eval does not cover the %s_dataloader, which %s. Its %d samples do not divide among %d ranks, so "
+            "some may count twice or not at all. A DataLoader over the whole dataset is dealt out exactly.",
+            stage.dataloader_prefix,
+            cause if sharder is None else f"has a {type(sharder).__name__} that splits the data itself",
+            len(dataset),
+            world,
+        )
+
+    def _agree_on_order(self, loaders: list[Any]) -> None:
+        for share in map(_share_of, loaders):
+            if share is not None:
+                lightning.set_sampler_epoch(share.whole_loader, self.trainer.current_epoch)
+                share.agree(self.strategy.control)
+
+    # Staying in step
+
+    def _on_any_rank(self, has_batches: bool) -> bool:
+        return bool(self.strategy.control.vote("setting up the evaluation data", [has_batches])[0])
+
+    def _start_rounds(self, fetcher: Any) -> Lockstep:
+        self._rounds = Lockstep(fetcher, self.strategy.control)
+        return self._rounds
+
+    def _end_of_loader(self) -> None:
+        if self._rounds is not None and self._rounds.some_rank_sat_out:
+            for metric in self._metrics():
+                forget_result(metric)
+
+    def _metrics(self) -> list[Any]:
+        return list(metrics_of([self.trainer.lightning_module, *self.trainer.callbacks]))  # type: ignore[attr-defined]
+
+
+def _share_of(loader: object) -> Share | None:
+    sampler = lightning.unwrap_sampler(index_sampler(loader)) if isinstance(loader, DataLoader) else None
+    return sampler if isinstance(sampler, Share) else None

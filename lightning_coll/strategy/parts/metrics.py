@@ -1,18 +1,135 @@
-"""Exact reductions behind self.log, self.all_gather and the reductions of the strategy."""
+"""Exact reductions behind ``self.log``, ``self.all_gather`` and ``strategy.reduce``.
 
+``self.log`` itself never communicates. Ranks reduce what they have logged at points that all of them reach, so it
+does not matter which rank logs which key, or in what order.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
-from lightning.pytorch.strategies import DDPStrategy
+import torch.distributed as dist
 from torch import Tensor
 
+from lightning_coll.comm.groups import groups
+from lightning_coll.engines.evaluation import tensors
+from lightning_coll.engines.evaluation.by_name import Entry, reduce_by_name
+from lightning_coll.engines.evaluation.lockstep import OUT_OF_BATCHES
+from lightning_coll.local.call_site import user_line
+from lightning_coll.local.logs import get_logger
+from lightning_coll.strategy.internals import meeting_points
+from lightning_coll.strategy.internals.logged_values import Ledger, active_store, stores
 from lightning_coll.strategy.parts.part import Part
+
+log = get_logger(__name__)
+
+_AFTER_STEP, _AFTER_HOOKS = 1, 2
+"""The two points of a training batch. Ranks meet at those up to the latest that any of them has needed."""
 
 
 class Metrics(Part):
-    """Exact reductions behind self.log, self.all_gather and the reductions of the strategy."""
+    """Decides when logged values are reduced."""
+
+    _ledgers: Sequence[Ledger] = ()
+    _needed = 0
+    _first_batch = True
+    _has_logger = False
 
     def reduce(self, tensor: Any, group: Any, reduce_op: Any) -> Any:
-        return DDPStrategy.reduce(self.strategy, tensor, group, reduce_op)
+        if not isinstance(tensor, Tensor) or self._alone("strategy.reduce"):
+            return tensor
+        return tensors.reduce(tensor, group, reduce_op)
 
     def all_gather(self, tensor: Tensor, group: Any, sync_grads: bool) -> Tensor:
-        return DDPStrategy.all_gather(self.strategy, tensor, group, sync_grads)
+        if self._alone("self.all_gather"):
+            return tensor.unsqueeze(0) if dist.is_initialized() else tensor
+        return tensors.all_gather(tensor, group, sync_grads)
+
+    def _alone(self, call: str) -> bool:
+        if dist.is_initialized() and self.strategy.failing:
+            log.warning("Rank %d is failing, so %s gives its own value only.", self.strategy.global_rank, call)
+            return True
+        return not dist.is_initialized()
+
+    # Taking over self.log
+
+    def before_setup(self) -> None:
+        trainer, patches, control = self.trainer, self.strategy.patches, self.strategy.control
+        control.log_request = control.agreed_log = self._needed = 0
+        self._ledgers = [Ledger(trainer, store) for store in stores(trainer)]
+        for ledger in self._ledgers:
+            ledger.attach(patches, self._request, self._on_early_read)
+        meeting_points.after_training_step(trainer, patches, lambda: self._in_training_batch(_AFTER_STEP))
+        meeting_points.after_batch_hooks(trainer, patches, self._after_batch_hooks)
+        meeting_points.around_epoch_hooks(trainer, patches, lambda: self._reduce_epoch(False), self._reduce_epoch)
+
+    def on_train_start(self) -> None:
+        self._first_batch = True
+        (has_logger,) = self.strategy.control.vote("the start of training", [bool(self.trainer.loggers)])
+        self._has_logger = bool(has_logger)
+
+    def teardown(self) -> None:
+        ledgers, self._ledgers = self._ledgers, ()
+        for ledger in ledgers:
+            ledger.detach()
+
+    @property
+    def _ledger(self) -> Ledger | None:
+        store = active_store(self.trainer)
+        return next((ledger for ledger in self._ledgers if ledger.store is store), None)
+
+    # Values of a step
+
+    def _request(self, hook: str) -> None:
+        """The request rides on control frames that are sent anyway, so a run that logs nothing sends nothing."""
+        if self.trainer.training:
+            control = self.strategy.control
+            control.log_request = max(
+                control.log_request, _AFTER_HOOKS if hook == "on_train_batch_end" else _AFTER_STEP
+            )
+
+    def _in_training_batch(self, point: int) -> None:
+        self._needed = max(self._needed, self.strategy.control.agreed_log)
+        # Another rank's first request may still be on its way, and a logger must never get an unreduced value.
+        writes = point == _AFTER_HOOKS and self._has_logger and meeting_points.writes_this_step(self.trainer)
+        if self._needed >= point or self._first_batch or writes:
+            self._reduce_step("the end of the training batch")
+
+    def _after_batch_hooks(self) -> None:
+        if self.trainer.training:
+            self._in_training_batch(_AFTER_HOOKS)
+            self._first_batch = False
+        else:
+            self._reduce_step(OUT_OF_BATCHES if self.strategy.evaluation.idle else "the end of the evaluation batch")
+
+    def _reduce_step(self, place: str) -> None:
+        if (ledger := self._ledger) is not None:
+            entries = ledger.step_entries()
+            ledger.publish(reduce_by_name(groups.world, entries, bool(entries), True, _shown(place, entries)).results)
+
+    # Values of an epoch
+
+    def _reduce_epoch(self, at_end: bool = True) -> None:
+        place = "the end of the epoch" if at_end else "the start of the epoch"
+        while self._ledger is not None and not self._exchange_totals(place, with_objects=at_end, arrived=True):
+            pass
+
+    def _on_early_read(self) -> None:
+        """A hook reads what was logged since the last meeting point. The other ranks answer at their next one."""
+        if not self.strategy.failing:
+            place = f"reading the logged values at {user_line() or 'a callback'}"
+            self._exchange_totals(place, with_objects=True, arrived=False)
+
+    def _exchange_totals(self, place: str, with_objects: bool, arrived: bool) -> bool:
+        ledger = self._ledger
+        assert ledger is not None
+        steps = ledger.step_entries()
+        totals, news = ledger.epoch_entries(with_objects)
+        entries = [*totals, *steps]
+        shown = _shown(place, entries if news or steps else [])
+        outcome = reduce_by_name(groups.world, entries, news or bool(steps), arrived, shown)
+        ledger.publish(outcome.results)
+        return outcome.all_arrived
+
+
+def _shown(place: str, entries: Sequence[Entry]) -> str:
+    return f"{place}, to reduce {entries[-1].label.origin}" if entries else place

@@ -1,0 +1,68 @@
+"""The places in Lightning's loops that every rank reaches, whatever it logs and whichever callbacks it has."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_coll.strategy.internals.evaluation_loops import evaluation_loops
+from lightning_coll.strategy.patches import Patches
+
+Action = Callable[[], None]
+
+
+def after_training_step(trainer: Trainer, patches: Patches, action: Action) -> None:
+    """After the optimizer's step, before the ``on_train_batch_end`` hooks."""
+    _before(patches, trainer.fit_loop.epoch_loop.batch_progress, "increment_processed", action)
+
+
+def after_batch_hooks(trainer: Trainer, patches: Patches, action: Action) -> None:
+    """In training and evaluation, before a step's values go to the loggers."""
+    _before(patches, trainer._logger_connector, "on_batch_end", action)
+
+
+def around_epoch_hooks(trainer: Trainer, patches: Patches, at_start: Action, at_end: Action) -> None:
+    """``at_start`` runs before an epoch's first batch; ``at_end`` before, between and after the hooks that end it.
+
+    The module's own hook thus sees what callbacks logged, and ``ModelCheckpoint`` what the module logged.
+    """
+
+    @contextmanager
+    def around(hook: AbstractContextManager[Any], before: Action | None, after: Action) -> Iterator[Any]:
+        if before is not None:
+            before()
+        with hook as name:
+            yield name
+        after()
+
+    def profile(original: Callable[[str], Any], action_name: str) -> Any:
+        # The profiler is the one object that is told of each call to the module; the module itself stays untouched.
+        if action_name.startswith("[LightningModule]"):
+            if action_name.endswith("_epoch_end"):
+                return around(original(action_name), at_end, at_end)
+            if action_name.endswith("_epoch_start"):
+                return around(original(action_name), None, at_start)
+        return original(action_name)
+
+    patches.wrap(trainer.profiler, "profile", profile)
+    _before(patches, trainer.fit_loop, "on_advance_end", at_end)
+    _before(patches, trainer._logger_connector, "on_epoch_end", at_end)
+    for loop in evaluation_loops(trainer):
+        _before(patches, loop, "_store_dataloader_outputs", at_end)
+
+
+def writes_this_step(trainer: Trainer) -> bool:
+    """Whether the current training batch's values go to the loggers, on a rank that has any."""
+    loop, every = trainer.fit_loop.epoch_loop, trainer.log_every_n_steps
+    if loop._should_accumulate() and trainer.lightning_module.automatic_optimization:
+        return False
+    return bool(trainer.fast_dev_run) or (every > 0 and (loop._batches_that_stepped + 1) % every == 0)
+
+
+def _before(patches: Patches, target: object, name: str, action: Action) -> None:
+    def wrapper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        action()
+        return original(*args, **kwargs)
+
+    patches.wrap(target, name, wrapper)
