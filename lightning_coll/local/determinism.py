@@ -67,7 +67,7 @@ def set_deterministic(mode: Mode = True, *, backend: str | None = None) -> None:
                 f"exists and the mode is {current_mode()!r}. Call it at the top of the script, before the ranks "
                 f"connect, or pass CollStrategy(deterministic={mode!r})."
             )
-    if not mode:
+    if _requested and not mode:
         _put_back(_displaced)
         _displaced.clear()
     for name, value in _apply(mode, backend or ("hccl" if "torch_npu" in sys.modules else "nccl")).items():

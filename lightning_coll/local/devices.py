@@ -47,7 +47,8 @@ def bind_for_trainer(device: torch.device) -> None:
         )
     first = joined.device is None
     _bind(device)
-    if first and device.type == "cuda" and (stray := [i for i in _cuda_contexts() if i != device.index]):
+    others = range(torch.cuda.device_count()) if first and device.type == "cuda" else ()
+    if stray := [index for index in others if index != device.index and _has_context(index)]:
         log.warning(
             "This rank runs on %s but already has a CUDA context on %s, which takes memory there. To avoid it, call "
             "lightning_coll.set_device('cuda', %s) before the first CUDA call, and load files with map_location='cpu'.",
@@ -116,7 +117,6 @@ def _bind(device: torch.device) -> None:
     joined.device = device
 
 
-def _cuda_contexts() -> list[int]:
+def _has_context(index: int) -> bool:
     # torch has no public way to ask without creating the context.
-    has_context = getattr(torch._C, "_cuda_hasPrimaryContext", lambda index: False)
-    return [index for index in range(torch.cuda.device_count()) if has_context(index)]
+    return hasattr(torch._C, "_cuda_hasPrimaryContext") and torch._C._cuda_hasPrimaryContext(index)

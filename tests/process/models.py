@@ -17,9 +17,9 @@ MODES = {
 }
 
 
-def succeeded(function, world, *args):
+def succeeded(function, world, *args, **options):
     """What each rank has printed."""
-    outcomes = launch(function, world, *args)
+    outcomes = launch(function, world, *args, **options)
     assert not any(outcome.code for outcome in outcomes), "\n".join(outcome.output for outcome in outcomes)
     return [outcome.output for outcome in outcomes]
 
