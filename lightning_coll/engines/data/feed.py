@@ -1,0 +1,190 @@
+"""The training loaders, read side by side. All ranks get the same number of batches."""
+
+import itertools
+import math
+from collections.abc import Generator, Sequence
+from typing import Any
+
+from lightning_coll.comm.control import ControlChannel
+from lightning_coll.engines.data.loader_sources import DealtLoader
+from lightning_coll.engines.data.order import Plan
+from lightning_coll.engines.data.source import END, Source, State
+from lightning_coll.errors import ConfigError
+from lightning_coll.local.logs import get_logger
+
+log = get_logger(__name__)
+
+States = list[State | None]
+_ENDLESS = 2**62
+
+
+class Feed:
+    """Gives one list of batches at a time, between `open` and `end_epoch`.
+
+    ``mode`` is a ``CombinedLoader``'s, and ``limit`` is ``limit_train_batches``. ``said`` holds the lines logged so
+    far, so that none comes again with each epoch. Making a feed and opening it are collective.
+    """
+
+    def __init__(
+        self, sources: Sequence[Source], mode: str, limit: float, control: ControlChannel, said: set[str]
+    ) -> None:
+        self.sources = sources
+        self.length: int | None = None
+        """Batches that each rank gets in this epoch, if known."""
+        self.read = 0
+        """Batches given so far in this epoch."""
+        self._mode = mode
+        self._limit = limit
+        self._control = control
+        self._said = said
+        self._sure = False
+        self._window = 1
+        self._rounds: Generator[list[Any], None, None] | None = None
+        self._marks: dict[int, States] = {}
+        self._resumes = False
+        self._measure()
+
+    @property
+    def stateful(self) -> bool:
+        return any(source.stateful for source in self.sources)
+
+    def resume_at(self, first: int, states: States) -> None:
+        """Make the next epoch that is opened go on after ``first`` batches."""
+        self.read, self._marks, self._resumes = first, {first: states}, True
+
+    def open(self, plan: Plan, window: int) -> None:
+        """Begin an epoch. Stateful loaders are asked for their state every ``window`` batches."""
+        for source in self.sources:
+            source.prepare(plan)
+        self._measure()
+        if not self._resumes:
+            self.read, self._marks = 0, {}
+        states = self._marks.get(self.read) or [None] * len(self.sources)
+        self._window, self._resumes = window, False
+        self._rounds = self._combine(self.read, states)
+
+    def __next__(self) -> list[Any]:
+        if self._rounds is None or (self.length is not None and self.read >= self.length):
+            raise StopIteration
+        if self.read % self._window == 0:
+            self._mark()
+        batches = next(self._rounds, None)
+        if not self._sure and self._any_rank_is_dry(batches is None):
+            raise StopIteration
+        if batches is None:
+            raise RuntimeError(
+                f"Rank {self.sources[0].plan.rank}: the training loader ended after {self.read} of the {self.length} "
+                "batches that its sampler holds. A DataLoader subclass that drops batches must override __len__."
+            )
+        self.read += 1
+        return batches
+
+    def end_epoch(self, whole: bool) -> None:
+        """Let go of the loaders' iterators. Unless the epoch is ``whole``, a checkpoint may yet point into it."""
+        if self._rounds is None:
+            return
+        if whole:
+            self.read, self._marks = 0, {}
+            for source in self.sources:
+                if isinstance(source, DealtLoader):
+                    source.shift = 0
+        self._mark()
+        self._rounds.close()
+        self._rounds = None
+
+    def close(self) -> None:
+        self.end_epoch(whole=False)
+        for source in self.sources:
+            source.close()
+
+    def states(self, taken: int | None) -> States:
+        """The sources' states after ``taken`` batches, or with None the latest; None for each that is not known."""
+        if self._rounds is not None and (taken is None or (taken == self.read and taken not in self._marks)):
+            return self._states_now()
+        return self._marks.get(self.read if taken is None else taken) or [None] * len(self.sources)
+
+    def forget_before(self, taken: int) -> None:
+        """No checkpoint will point at an earlier batch."""
+        for count in [count for count in self._marks if count < taken]:
+            del self._marks[count]
+
+    def _mark(self) -> None:
+        if self.read not in self._marks and self.stateful:
+            self._marks[self.read] = self._states_now()
+
+    def _states_now(self) -> States:
+        return [source.state() if source.stateful else None for source in self.sources]
+
+    def _combine(self, first: int, states: States) -> Generator[list[Any], None, None]:
+        lengths = [source.length() or 0 if source.length_is_sure else math.inf for source in self.sources]
+        cycling = self._mode == "max_size_cycle" and len(lengths) > 1
+        readers = [
+            source.read(first, cycling and (length < max(lengths) or length == math.inf), state)
+            for source, length, state in zip(self.sources, lengths, states, strict=True)
+        ]
+        for done in itertools.count(first):
+            batches = [next(reader, END) for reader in readers]
+            if (all if self._mode == "max_size" else any)(batch is END for batch in batches):
+                return
+            if cycling and not self._sure and all(source.is_spent(done) for source in self.sources):
+                return
+            yield [None if batch is END else batch for batch in batches]
+
+    def _measure(self) -> None:
+        lengths = [self._limited(source) for source in self.sources]
+        own = min(lengths) if self._mode == "min_size" else max(lengths)
+        unsure = not all(source.length_is_sure for source in self.sources)
+        unsure |= self._mode == "max_size_cycle" and 0 in lengths
+        most, negated_least, unsure = self._control.vote("the training data's length", [own, -own, unsure])
+        least = -negated_least
+        self.length, self._sure = None if least == _ENDLESS else least, not unsure
+        if most != least:
+            everyone = self._control.gather("the training data's lengths", own)
+            extra = {rank: "the rest" if n == _ENDLESS else n - least for rank, n in enumerate(everyone) if n > least}
+            dropped = _listed([f"{count} on rank {rank}" for rank, count in extra.items()])
+            self._say(
+                f"The training data is uneven: all ranks stop after {least} batches, as rank {everyone.index(least)} "
+                f"has no more. Batches dropped from the epoch: {dropped}."
+            )
+        if self.sources[0].plan.whole_steps:
+            self._report_cut()
+
+    def _limited(self, source: Source) -> int:
+        length, plan = source.length(), source.plan
+        if isinstance(self._limit, int):
+            return self._limit if length is None else min(length, self._limit)
+        unit = plan.whole_steps // plan.world if plan.whole_steps else 1
+        return _ENDLESS if length is None else int(length // unit * self._limit) * unit
+
+    def _report_cut(self) -> None:
+        dealt = [source for source in self.sources if isinstance(source, DealtLoader)]
+        source = (min if self._mode == "min_size" else max)(dealt, key=lambda source: source.order.count)
+        size = source.plan.whole_steps
+        if self.length == 0 and not source.shift:
+            raise ConfigError(
+                f"deterministic='invariant' trains on whole steps of micro_batches_per_step={size} full batches, and "
+                f"the epoch has none: the loader has {source.order.count} batches, with limit_train_batches="
+                f"{self._limit}. Lower micro_batches_per_step or the batch size, or raise the limit."
+            )
+        if self.length == source.length() and (cut := source.order.describe_cut(source.plan)):
+            self._say(f"Each epoch is cut to whole steps of {size} micro-batches, which drops {cut}.", warn=False)
+
+    def _any_rank_is_dry(self, dry: bool) -> bool:
+        some_dry, some_not = self._control.vote("the next training batch", [dry, not dry])
+        if some_dry and some_not:
+            everyone = self._control.gather("the ranks without training data", dry)
+            others = [f"rank {rank}" for rank, is_dry in enumerate(everyone) if not is_dry]
+            self._say(
+                f"The training data is uneven: all ranks stop after {self.read} batches, as rank "
+                f"{everyone.index(True)} has no more. The rest of the epoch's data is dropped on {_listed(others)}."
+            )
+        return bool(some_dry)
+
+    def _say(self, line: str, warn: bool = True) -> None:
+        if line not in self._said and self.sources[0].plan.rank == 0:
+            self._said.add(line)
+            (log.warning if warn else log.info)("%s", line)
+
+
+def _listed(items: list[str], most: int = 8) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more ranks" if len(items) > most else "")
