@@ -57,7 +57,12 @@ def load(path: str, weights_only: bool | None) -> dict[str, Any]:
         if not _verify_zip(file, path) and _LEGACY_MAGIC not in file.read(32):
             raise _damaged(path, "it is not a torch archive")
         file.seek(0)
-        return torch.load(file, map_location="cpu", weights_only=weights_only)
+        try:
+            return torch.load(file, map_location="cpu", weights_only=weights_only)
+        except RuntimeError as error:
+            if str(error).startswith("PytorchStreamReader"):  # it checks header fields that zipfile does not
+                raise _damaged(path, str(error).partition(". ")[0]) from error
+            raise
 
 
 def verify_if_zip(path: str) -> None:
@@ -121,13 +126,16 @@ def _verify_zip(file: IO[bytes], path: str) -> bool:
         return False
     try:
         with zipfile.ZipFile(file) as archive:
+            file.seek(-len(archive.comment) - 2, os.SEEK_END)
+            if struct.unpack("<H", file.read(2))[0] != len(archive.comment):
+                raise zipfile.BadZipFile("It does not end where it says")
+            has_crcs = any(record.CRC for record in archive.infolist())  # torch can be told to leave them out
             for record in archive.infolist():
                 if record.external_attr & _DOS_FOLDER and not record.is_dir():  # torch would leave the tensor unset
                     raise zipfile.BadZipFile(f"Bad attributes for {record.filename!r}")
-                if record.CRC:  # 0 where torch.serialization.set_crc32_options turned them off
-                    with archive.open(record) as content:
-                        while content.read(_CHUNK):
-                            pass
+                with archive.open(record) as content:
+                    while has_crcs and content.read(_CHUNK):
+                        pass
     except MemoryError:
         raise
     except Exception as error:  # a bad header makes zipfile raise almost anything
