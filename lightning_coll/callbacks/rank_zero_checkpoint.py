@@ -7,10 +7,12 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
-from lightning_coll.engines.checkpoints.finite import find_non_finite
+from lightning_coll.callbacks.arguments import read_argument
+from lightning_coll.engines.checkpoints.weights import find_non_finite
 from lightning_coll.local.logs import get_logger
 from lightning_coll.strategy.coll_strategy import CollStrategy
 from lightning_coll.strategy.internals.checkpoints import CheckpointBase
+from lightning_coll.strategy.readers import flag
 
 log = get_logger(__name__)
 
@@ -36,7 +38,7 @@ class RankZeroCheckpoint(CheckpointBase):
 
     def __init__(self, *args: Any, background: bool = True, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.background = background
+        self.background = read_argument(self, "background", background, flag)
         self._round: _Round | None = None
         self._non_finite_by_design: set[tuple[str, str]] = set()
 

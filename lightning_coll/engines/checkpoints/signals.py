@@ -75,6 +75,13 @@ class StopSignals:
         self._thread.join()
         self._close_pipe()
 
+    def pass_on(self) -> None:
+        """After ``close``: act as if the signals had come only now. A program's own handler has had its call."""
+        if signal.SIGINT in self.received:
+            signal.raise_signal(signal.SIGINT)
+        elif self.received and not callable(self._previous[signal.SIGTERM]):
+            raise SystemExit(exit_code(signal.SIGTERM))
+
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self._record(number)
         if not self._owns_wakeup:

@@ -51,12 +51,28 @@ def take_request_for_last(trainer: Trainer) -> bool:
     return asked
 
 
-def save_for_stop(trainer: Trainer) -> str | None:
-    """Have one ``RankZeroCheckpoint`` save all that a resume needs. Return the path, if it did."""
-    callbacks = [callback for callback in trainer.callbacks if isinstance(callback, CheckpointBase)]
-    if not callbacks or trainer.fast_dev_run:
+def stop_saver(trainer: Trainer) -> "CheckpointBase | None":
+    """The one ``RankZeroCheckpoint`` that saves on a stop."""
+    callbacks = [one for one in trainer.callbacks if isinstance(one, CheckpointBase) and not trainer.fast_dev_run]
+    return min(callbacks, key=lambda one: (one.save_weights_only, not one.save_last), default=None)
+
+
+def save_for_stop(callback: "CheckpointBase", trainer: Trainer) -> str | None:
+    """Save all that a resume needs as the ``last`` file. Return its path, unless the weights were refused."""
+    if not callback._may_save(trainer):
         return None
-    return min(callbacks, key=lambda one: (one.save_weights_only, not one.save_last))._save_for_stop(trainer)
+    settings = callback.save_last, callback.save_weights_only
+    callback.save_last, callback.save_weights_only = True, False
+    try:
+        ModelCheckpoint._save_last_checkpoint(callback, trainer, callback._monitor_candidates(trainer))
+    finally:
+        callback.save_last, callback.save_weights_only = settings
+    return callback.last_model_path
+
+
+def resumes_from_last(callback: "CheckpointBase") -> bool:
+    """Whether this run was given ``ckpt_path="last"``, as the same script will be when it runs again."""
+    return callback._resumed_last
 
 
 class CheckpointBase(ModelCheckpoint):
@@ -117,17 +133,6 @@ class CheckpointBase(ModelCheckpoint):
             self._resumed_last and previous != current and previous.startswith(os.path.join(self.dirpath or "", ""))
         )
         return is_own or super()._should_remove_checkpoint(trainer, previous, current)
-
-    def _save_for_stop(self, trainer: Trainer) -> str | None:
-        if not self._may_save(trainer):
-            return None
-        settings = self.save_last, self.save_weights_only
-        self.save_last, self.save_weights_only = True, False
-        try:
-            self._save_last_checkpoint(trainer, self._monitor_candidates(trainer))
-        finally:
-            self.save_last, self.save_weights_only = settings
-        return self.last_model_path
 
     @override
     def _find_last_checkpoints(self, trainer: Trainer) -> set[str]:

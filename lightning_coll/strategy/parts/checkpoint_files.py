@@ -142,11 +142,10 @@ class CheckpointFiles(Part):
         """Wait until all is on disk."""
         if not self._pending:
             return
-        assert self._jobs is not None
         self._pending = False
         actions, self._after_commit = self._after_commit, []
         try:
-            self.on_rank_zero("the wait for a checkpoint's write", self._jobs.wait)
+            self.on_rank_zero("the wait for a checkpoint's write", self._wait)
         except CheckpointError:
             if not self.strategy.failing:
                 raise
@@ -254,7 +253,16 @@ class CheckpointFiles(Part):
     def _report_failure(self, error: Exception) -> None:
         """From the writer's thread. The next save may be hours away, so ask the ranks to meet now."""
         log.error("%s", error)
-        self.strategy.control.stop_request = WRITE_FAILED
+        control = self.strategy.control
+        control.stop_request = control.stop_request or WRITE_FAILED
+
+    def _wait(self) -> None:
+        assert self._jobs is not None
+        try:
+            self._jobs.wait()
+        finally:
+            if self.strategy.control.stop_request == WRITE_FAILED:  # the ranks have met, and the caller may catch it
+                self.strategy.control.stop_request = 0
 
     def _after_flush(self, original: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         self.flush()

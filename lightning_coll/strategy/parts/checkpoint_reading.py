@@ -1,6 +1,7 @@
 """Which checkpoint a run starts from, and how it reaches the ranks. Only rank 0 looks at files."""
 
 import pickle
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
@@ -76,7 +77,11 @@ class CheckpointReader:
         on_exception = {one.ckpt_path for one in trainer.checkpoint_callbacks if isinstance(one, OnExceptionCheckpoint)}
         if not wants_last and path not in on_exception:  # that callback implies "last", and its file may be partial
             return path
-        paths = {one for one in on_exception if one == path or storage.exists(one)}
+        if not wants_last:
+            with suppress(UnusableCheckpoint, archive.DamagedCheckpoint):
+                self._chosen = path, self._read_candidate(path, weights_only)
+                return path
+        paths = {one for one in on_exception if storage.exists(one)}
         for callback in trainer.checkpoint_callbacks:
             if isinstance(callback, ModelCheckpoint):
                 paths |= last_files(callback, trainer)

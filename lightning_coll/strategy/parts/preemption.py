@@ -5,14 +5,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from lightning.pytorch.plugins.environments import SLURMEnvironment
-from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_coll.engines.checkpoints.requeue import requeue_job
 from lightning_coll.engines.checkpoints.signals import StopSignals, exit_code
+from lightning_coll.engines.checkpoints.weights import WeightMark
 from lightning_coll.local.logs import get_logger
 from lightning_coll.strategy.internals import signals as lightning
-from lightning_coll.strategy.internals.checkpoints import save_for_stop
+from lightning_coll.strategy.internals.checkpoints import resumes_from_last, save_for_stop, stop_saver
 from lightning_coll.strategy.parts.part import Part
 
 if TYPE_CHECKING:
@@ -37,6 +37,8 @@ class Preemption(Part):
         self._step = 0
         self._trained = False
         self._callbacks: list[Any] | None = None
+        self._before_validation: WeightMark | None = None
+        self._postponed = False
 
     # Catching signals
 
@@ -44,7 +46,7 @@ class Preemption(Part):
         lightning.forward_signals_to_ranks(self.strategy)
 
     def before_process_group(self) -> None:
-        self.stopping = self._connected = self._trained = False
+        self.stopping = self._connected = self._trained = self._postponed = False
         lightning.disable_stock_handling(self.trainer, self.strategy.patches)
         self._signals = StopSignals(
             {signal.SIGTERM, signal.SIGINT, self._requeue_signal() or signal.SIGTERM},
@@ -69,9 +71,8 @@ class Preemption(Part):
         signals.close()
         if self._connected:
             self.strategy.control.stop_request = 0
-        if signals.received and not self.stopping and not self.trainer.interrupted:
-            # It came after the last agreement, and all is on disk: act as if it had come a moment later.
-            signal.raise_signal(signal.SIGINT if signal.SIGINT in signals.received else signal.SIGTERM)
+        if not self.stopping and not self.trainer.interrupted:
+            signals.pass_on()  # any came after the last agreement, and all is on disk
 
     def _requeue_signal(self) -> int | None:
         environment = self.strategy.cluster_environment
@@ -95,18 +96,28 @@ class Preemption(Part):
         patches.wrap(trainer.fit_loop.epoch_loop, "on_advance_end", self._after_batch)
         patches.wrap(trainer.fit_loop, "on_advance_end", self._after_epoch)
         patches.wrap(trainer.fit_loop, "on_run_end", self._after_training)
+        patches.wrap(trainer.fit_loop.epoch_loop.val_loop, "run", self._validate)
         lightning.watch_evaluation(trainer, patches, self._before_evaluation_batch, self.end_of_batches)
 
     def on_train_start(self) -> None:
         self._trained = False
         self._step = self.trainer.global_step
-        self._frames = self.strategy.control.frames
-        self._at_boundary()
+        self._at_boundary(ask=True)
 
     def end_of_batches(self) -> None:
         """Wait until no rank has an evaluation batch left, answering the votes that the others make before theirs."""
         while self._vote_in_evaluation(busy=False):
             pass
+
+    def _validate(self, original: Callable[[], Any]) -> Any:
+        if self._has_work_to_save() and (stop_saver(self.trainer) or self._requeue_signal()):
+            if hasattr(self.strategy, "gradients"):
+                self.strategy.gradients.finish_weights()
+            self._before_validation = WeightMark(self.trainer.lightning_module)
+        try:
+            return original()
+        finally:
+            self._before_validation, self._postponed = None, False
 
     def _before_evaluation_batch(self) -> None:
         self._vote_in_evaluation(busy=True)
@@ -114,9 +125,18 @@ class Preemption(Part):
     def _vote_in_evaluation(self, busy: bool) -> bool:
         control = self.strategy.control
         (any_busy,) = control.vote("the next evaluation batch", [busy])
-        if control.agreed_stop:
+        if control.agreed_stop and not self._must_finish_validation():
             self._stop()
         return bool(any_busy)
+
+    def _must_finish_validation(self) -> bool:
+        """Weight averaging swaps other weights in to validate them. A save now would resume with the wrong ones."""
+        if self._before_validation is not None and not self._postponed:
+            changed = self._before_validation.has_changed()
+            self._postponed = any(self.strategy.control.vote("the stop in validation", [changed]))
+            if self._postponed and self.strategy.is_global_zero:
+                log.warning("This validation runs on other weights than training does. The stop waits for its end.")
+        return self._postponed
 
     def _after_batch(self, original: Callable[..., None], *args: Any) -> None:
         self._trained = True
@@ -136,13 +156,14 @@ class Preemption(Part):
         self._at_boundary()
 
     def _after_training(self, original: Callable[[], None]) -> None:
-        self._frames = self.strategy.control.frames  # the last chance to save: take no older vote
-        self._at_boundary()
+        self._at_boundary(ask=True)  # the last chance to save: the hooks that follow may replace the weights
+        self._trained = False
         original()
+        self._at_boundary(ask=True)
 
-    def _at_boundary(self) -> None:
+    def _at_boundary(self, ask: bool = False) -> None:
         control = self.strategy.control
-        if control.frames == self._frames:  # else a vote since the last boundary has carried the requests
+        if ask or control.frames == self._frames:  # else a vote since the last boundary has carried the requests
             control.vote("the step boundary")
         self._frames = control.frames
         if control.agreed_stop:
@@ -157,9 +178,9 @@ class Preemption(Part):
         interrupted, requeue = strategy.control.vote(
             "the stop", [signal.SIGINT in received, self._requeue_signal() in received]
         )
-        # The learning-rate finder swaps the callbacks out while it trains weights that it will throw away.
-        if trainer.state.fn == TrainerFn.FITTING and self._trained and trainer.callbacks is self._callbacks:
-            self._save(bool(requeue))
+        outcome = self._save(bool(requeue)) if self._has_work_to_save() else "There was no new training to save."
+        if strategy.is_global_zero:
+            log.warning("Stopped at step %d. %s", trainer.global_step, outcome)
         lightning.release_children(strategy)
         if requeue and not interrupted and strategy.is_global_zero:
             requeue_job()
@@ -174,12 +195,20 @@ class Preemption(Part):
             lightning.wind_down(trainer, stop)
         raise stop
 
-    def _save(self, requeue: bool) -> None:
-        trainer = self.trainer
-        path = save_for_stop(trainer)
-        if requeue:
-            path = lightning.requeue_path(trainer)
-            trainer.save_checkpoint(path, weights_only=False)
-        if self.strategy.is_global_zero:
-            outcome = f"Saved {path}." if path else "Nothing was saved; a RankZeroCheckpoint saves on a stop."
-            log.warning("Stopped at step %d. %s", trainer.global_step, outcome)
+    def _has_work_to_save(self) -> bool:
+        # The learning-rate finder swaps the callbacks out while it trains weights that it will throw away.
+        return self._trained and self.trainer.callbacks is self._callbacks
+
+    def _save(self, requeue: bool) -> str:
+        """Save, and say what came of it."""
+        trainer, paths = self.trainer, []
+        if saver := stop_saver(trainer):
+            if (path := save_for_stop(saver, trainer)) is None:
+                return "Nothing was saved."
+            paths.append(path)
+        if requeue and not (saver and resumes_from_last(saver)):
+            paths.append(lightning.requeue_path(trainer))
+            trainer.save_checkpoint(paths[-1], weights_only=False)
+        return (
+            f"Saved {' and '.join(paths)}." if paths else "Nothing was saved: only RankZeroCheckpoint saves on a stop."
+        )

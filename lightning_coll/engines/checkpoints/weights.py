@@ -1,4 +1,4 @@
-"""Finds the weights that would make a checkpoint worthless."""
+"""Finds weights that would make a checkpoint worthless: those that are not finite, or not the ones in training."""
 
 import math
 from collections import defaultdict
@@ -28,3 +28,21 @@ def find_non_finite(module: nn.Module) -> set[tuple[str, str]]:
             elif name in parameters and (math.isinf(least) or math.isinf(most)):
                 found.add((name, "infinity"))
     return found
+
+
+class WeightMark:
+    """Tells later whether the trainable weights were swapped, as for their moving average. Marking waits for no GPU."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._sums = self._measure()
+
+    def has_changed(self) -> bool:
+        sums = self._measure()
+        return len(sums) != len(self._sums) or not all(map(torch.equal, sums, self._sums))
+
+    @torch.no_grad()
+    def _measure(self) -> list[Tensor]:
+        # Version counters would be cheaper, but swaps go through ``.data``, which has a counter of its own.
+        weights = [one for one in self._module.parameters() if one.requires_grad and not nn.parameter.is_lazy(one)]
+        return [one.sum(dtype=torch.promote_types(one.dtype, torch.float32)) for one in weights]
