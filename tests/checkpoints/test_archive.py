@@ -1,0 +1,139 @@
+"""The file itself, with no ranks: atomic, durable, verified."""
+
+import os
+import signal
+import time
+import uuid
+from pathlib import Path
+
+import fsspec
+import pytest
+import torch
+import torch.utils.serialization
+
+from lightning_coll.engines.checkpoints import archive, storage
+from lightning_coll.engines.checkpoints.newest import list_files, read_newest
+from tests.checkpoints.toy import assert_same, names, read
+
+STATE = {"step": 3, "weight": torch.arange(12.0), "empty": torch.zeros(0)}
+
+
+def is_refused(content):
+    Path("bad.ckpt").write_bytes(content)
+    try:
+        loaded = archive.load("bad.ckpt", None)
+    except archive.DamagedCheckpoint as error:
+        assert "bad.ckpt" in str(error)
+        return True
+    assert_same(loaded, STATE)  # padding, dates and the comment carry no state
+    return False
+
+
+def fork_writer(path):
+    """A process that is part-way through replacing ``path``."""
+    pid = os.fork()
+    if pid == 0:
+        try:
+            storage.write_file(path, lambda file: (file.write(b"half"), os.kill(os.getpid(), signal.SIGSTOP)))
+        finally:
+            os._exit(1)
+    os.waitpid(pid, os.WUNTRACED)
+    return pid
+
+
+def test_torch_reads_the_file_in_every_way():
+    state = {**STATE, "large": torch.randn(3_000_000)}
+    archive.save(state, "deep/er/a.ckpt")
+    assert_same(read("deep/er/a.ckpt"), state)
+    assert_same(torch.load("deep/er/a.ckpt", mmap=True), state)
+    assert_same(archive.load("deep/er/a.ckpt", None), state)
+    assert names("deep/er") == ["a.ckpt"]
+
+
+@pytest.mark.parametrize("mask", [0x01, 0x10])
+def test_no_changed_byte_gives_a_wrong_value(mask):
+    archive.save(STATE, "a.ckpt")
+    whole = Path("a.ckpt").read_bytes()
+    refused = [is_refused(whole[:i] + bytes([whole[i] ^ mask]) + whole[i + 1 :]) for i in range(len(whole))]
+    start = whole.index(STATE["weight"].numpy().tobytes())
+    assert all(refused[start : start + 48])
+
+
+def test_every_truncation_is_refused():
+    archive.save(STATE, "a.ckpt")
+    whole = Path("a.ckpt").read_bytes()
+    assert all(is_refused(whole[:length]) for length in range(len(whole)))
+
+
+def test_torchs_formats_without_checksums_load():
+    torch.save(STATE, "old.ckpt", _use_new_zipfile_serialization=False)
+    with torch.utils.serialization.config.patch("save.compute_crc32", False):
+        torch.save(STATE, "unchecked.ckpt")
+    assert_same([archive.load(path, None) for path in ("old.ckpt", "unchecked.ckpt")], [STATE, STATE])
+
+
+def test_the_content_is_synced_before_the_rename_and_the_folder_after(monkeypatch):
+    Path("a.ckpt").write_bytes(b"old")
+    synced, fsync = [], os.fsync
+
+    def watch(descriptor):
+        fsync(descriptor)
+        synced.append((os.fstat(descriptor).st_ino, os.fstat(descriptor).st_size, Path("a.ckpt").read_bytes()))
+
+    monkeypatch.setattr(os, "fsync", watch)
+    archive.save(STATE, "a.ckpt")
+    file, folder = os.stat("a.ckpt"), os.stat(".")
+    assert synced == [(file.st_ino, file.st_size, b"old"), (folder.st_ino, folder.st_size, Path("a.ckpt").read_bytes())]
+
+
+def test_a_killed_writer_harms_nothing_and_only_its_leftover_is_removed():
+    archive.save(STATE, "run/a.ckpt")
+    pid = fork_writer("run/a.ckpt")
+    try:
+        archive.save(STATE, "run/b.ckpt")
+        assert len(names("run")) == 3, "a live writer's file must stay"
+    finally:
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+    assert_same(read("run/a.ckpt"), STATE)
+    archive.save(STATE, "run/b.ckpt")
+    assert names("run") == ["a.ckpt", "b.ckpt"]
+
+
+def test_another_hosts_leftover_goes_once_it_is_old():
+    young, old, foreign = Path(".coll-00000000-1.tmp"), Path(".coll-00000000-2.tmp"), Path(".other.tmp")
+    for path in (young, old, foreign):
+        path.touch()
+    for path in (old, foreign):
+        os.utime(path, (0, time.time() - storage.ABANDONED_S - 60))
+    archive.save(STATE, "a.ckpt")
+    assert names(".") == [young.name, foreign.name, "a.ckpt"]
+
+
+def test_the_newest_is_the_last_written_whatever_the_names_and_dates():
+    for age, name in enumerate("cab"):
+        archive.save({"name": name}, f"run[1]/{name}.ckpt")
+        os.utime(f"run[1]/{name}.ckpt", (0, 1000 - age))
+    assert read_newest(list_files("run[1]", ".ckpt"), read)[1] == {"name": "b"}
+
+
+def test_a_url_is_written_listed_and_verified():
+    folder = f"memory://{uuid.uuid4().hex}"
+    for step in (2, 1):
+        archive.save({**STATE, "step": step}, f"{folder}/{step}.ckpt")
+    fs = fsspec.filesystem("memory")
+    assert len(fs.ls(folder)) == 2
+    assert read_newest(list_files(folder, ".ckpt"), lambda path: archive.load(path, None))[1]["step"] == 1
+    fs.pipe(f"{folder}/1.ckpt", fs.cat(f"{folder}/1.ckpt")[:-200])
+    with pytest.raises(archive.DamagedCheckpoint, match=f"{folder}/1.ckpt"):
+        archive.load(f"{folder}/1.ckpt", None)
+
+
+def test_a_link_becomes_a_copy_where_there_are_no_links(monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    archive.save(STATE, "a.ckpt")
+    monkeypatch.setattr(os, "symlink", refuse)
+    storage.write_link("last.ckpt", "a.ckpt")
+    assert Path("last.ckpt").read_bytes() == Path("a.ckpt").read_bytes()

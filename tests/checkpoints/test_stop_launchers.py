@@ -1,0 +1,82 @@
+"""A signal from outside, to a script that starts its own ranks."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from lightning.pytorch import Trainer
+
+from lightning_coll import CollStrategy
+from lightning_coll.callbacks.rank_zero_checkpoint import RankZeroCheckpoint
+from tests.checkpoints.toy import At, Toy, read
+from tests.harness import launch
+
+SCRIPT = """
+import pathlib
+import lightning.pytorch as pl
+from lightning_coll.callbacks import RankZeroCheckpoint
+from tests.checkpoints.toy import At, Toy
+
+started = At("on_train_batch_end", 2, lambda trainer: pathlib.Path(f"started{trainer.global_rank}").touch())
+trainer = pl.Trainer(
+    strategy="coll", accelerator="cpu", devices=2, max_epochs=-1, callbacks=[RankZeroCheckpoint("run"), started]
+)
+try:
+    trainer.fit(Toy(workers=1))
+except SystemExit as stop:
+    pathlib.Path(f"status{trainer.global_rank}").write_text(str(stop.code))
+    raise
+"""
+
+
+def test_ctrl_c_in_a_terminal_saves_and_ends_the_script_and_its_ranks():
+    Path("train.py").write_text(SCRIPT)
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
+    with open("output", "w") as output:
+        script = subprocess.Popen(
+            [sys.executable, "train.py"],
+            env=environment,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job would ignore it
+        )
+    try:
+        deadline = time.monotonic() + 240
+        while not (Path("started0").exists() and Path("started1").exists()):
+            assert script.poll() is None and time.monotonic() < deadline, Path("output").read_text()
+            time.sleep(0.05)
+        os.killpg(script.pid, signal.SIGINT)
+        assert script.wait(120) == 130, Path("output").read_text()
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(script.pid, signal.SIGKILL)
+        script.wait()
+    assert [Path(f"status{rank}").read_text() for rank in (0, 1)] == ["130", "130"]
+    assert read("run/last.ckpt")["global_step"] >= 2
+    assert "Traceback" not in Path("output").read_text()
+
+
+def forking(number, target):
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK"):
+        del os.environ[name]
+    parent = os.getpid()
+    send = At("on_train_batch_end", 2, lambda _: os.kill(parent if target == "parent" else os.getpid(), number), [1])
+    strategy = CollStrategy(start_method="fork", pin_cpus=False)
+    callbacks = [RankZeroCheckpoint("run"), send]
+    Trainer(strategy=strategy, accelerator="cpu", devices=2, max_epochs=-1, callbacks=callbacks).fit(Toy())
+
+
+@pytest.mark.parametrize(
+    ("number", "target", "code"),
+    [(signal.SIGTERM, "parent", 143), (signal.SIGINT, "parent", 130), (signal.SIGTERM, "rank", 143)],
+)
+def test_the_parent_of_forked_ranks_passes_the_signal_on_and_exits_as_they_do(number, target, code):
+    (outcome,) = launch(forking, 1, number, target)
+    assert outcome.code == code, outcome.output
+    assert read("run/last.ckpt")["global_step"] >= 2
