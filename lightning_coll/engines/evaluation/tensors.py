@@ -13,7 +13,8 @@ from lightning_coll.collectives.operand import summarize
 from lightning_coll.comm.backend import Wire
 from lightning_coll.comm.calls import turns
 from lightning_coll.comm.control import ControlChannel
-from lightning_coll.comm.groups import Group, _Channels, groups
+from lightning_coll.comm.group import Channels, Group
+from lightning_coll.comm.groups import groups
 from lightning_coll.errors import GroupError, RankMismatchError
 from lightning_coll.local.call_site import user_line
 from lightning_coll.ranks import get_global_rank
@@ -96,7 +97,7 @@ def _resolve(group: Any) -> Group:
         if known.is_member and known.process_group is group:
             return known
     wire = Wire(group)
-    return Group(f"of ranks {list(wire.ranks)}", wire.ranks, _Channels(wire, _SlowControl(wire)), world.device)
+    return Group(f"of ranks {list(wire.ranks)}", wire.ranks, Channels(wire, _SlowControl(wire)), world.device)
 
 
 class _SlowControl(ControlChannel):
