@@ -2,7 +2,6 @@
 
 import importlib
 import os
-from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -104,9 +103,7 @@ class _Paced(pl.Callback):
         self.pacer, self.contender, self.step = pacer, contender, 0
 
     def setup(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
-        drain: Callable[[], object] = lambda: None  # noqa: E731
-        if self.contender.overlaps and hasattr(trainer.strategy, "gradients"):
-            drain = trainer.strategy.gradients.finish_weights
+        drain = trainer.strategy.gradients.finish_weights if self.contender.overlaps else lambda: None
         self.pacer.start(lambda: trainer.save_checkpoint("benchmark.ckpt"), drain)
 
     def on_train_batch_end(self, trainer: pl.Trainer, module: _Synthetic, *_: Any) -> None:
