@@ -97,8 +97,7 @@ class RankZeroCheckpoint(CheckpointBase):
         if current.approved is None:
             if isinstance(trainer.strategy, CollStrategy):
                 trainer.strategy.files.flush()  # the choice of names, and the loggers, go by what is on disk
-                if hasattr(trainer.strategy, "gradients"):
-                    trainer.strategy.gradients.finish_weights()
+                trainer.strategy.gradients.finish_weights()
             current.approved = self._weights_are_finite(trainer)
         return current.approved
 

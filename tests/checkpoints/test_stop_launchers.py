@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
 from lightning_coll import CollStrategy
 from lightning_coll.callbacks.rank_zero_checkpoint import RankZeroCheckpoint
@@ -62,14 +63,17 @@ def test_ctrl_c_in_a_terminal_saves_and_ends_the_script_and_its_ranks():
     assert "Traceback" not in Path("output").read_text()
 
 
-def forking(number, target):
+def fit_forked(*callbacks):
     for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK"):
         del os.environ[name]
+    strategy = CollStrategy(start_method="fork", pin_cpus=False)
+    Trainer(strategy=strategy, accelerator="cpu", devices=2, max_epochs=-1, callbacks=list(callbacks)).fit(Toy())
+
+
+def forking(number, target):
     parent = os.getpid()
     send = At("on_train_batch_end", 2, lambda _: os.kill(parent if target == "parent" else os.getpid(), number), [1])
-    strategy = CollStrategy(start_method="fork", pin_cpus=False)
-    callbacks = [RankZeroCheckpoint("run"), send]
-    Trainer(strategy=strategy, accelerator="cpu", devices=2, max_epochs=-1, callbacks=callbacks).fit(Toy())
+    fit_forked(RankZeroCheckpoint("run"), send)
 
 
 @pytest.mark.parametrize(
@@ -80,3 +84,13 @@ def test_the_parent_of_forked_ranks_passes_the_signal_on_and_exits_as_they_do(nu
     (outcome,) = launch(forking, 1, number, target)
     assert outcome.code == code, outcome.output
     assert read("run/last.ckpt")["global_step"] >= 2
+
+
+def failing_when_forked():
+    fit_forked(OnExceptionCheckpoint("run"), At("on_train_batch_start", 3, lambda _: 1 / 0, [0]))
+
+
+def test_a_forked_rank_that_fails_saves_its_training_and_the_parent_does_not_overwrite_it():
+    (outcome,) = launch(failing_when_forked, 1)
+    assert outcome.code == 1
+    assert read("run/on_exception.ckpt")["global_step"] == 3, outcome.output

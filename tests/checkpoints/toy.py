@@ -75,7 +75,6 @@ class Gate:
 
 
 def toy_trainer(*callbacks, strategy=None, **options):
-    os.environ.setdefault("WORLD_SIZE", os.environ["LOCAL_WORLD_SIZE"])  # Lightning deletes it after a run
     if not isinstance(strategy, str):
         strategy = {"seed": 7, **(strategy or {})}
     return make_trainer(strategy, callbacks=list(callbacks), **{"limit_val_batches": 0, **options})

@@ -88,12 +88,6 @@ def forks_ranks(strategy: DDPStrategy) -> bool:
     return isinstance(strategy.launcher, _MultiProcessingLauncher)
 
 
-def wind_down(trainer: Trainer, exception: BaseException) -> None:
-    """Run the exception hooks and the teardown, which Lightning leaves out in a spawned or forked rank."""
-    _interrupt(trainer, exception)
-    trainer._teardown()
-
-
 def forward_signals_to_ranks(strategy: DDPStrategy) -> None:
     launcher = strategy.launcher
     if type(launcher) is _MultiProcessingLauncher:
@@ -132,3 +126,13 @@ class _ForwardingLauncher(_MultiProcessingLauncher):
         if signals.received:
             raise SystemExit(min(map(exit_code, signals.received)))
         return result
+
+    def _wrapping_function(self, process_idx: int, trainer: Trainer | None, *args: Any, **kwargs: Any) -> None:
+        """In the rank. Lightning runs the exception hooks and the teardown only in the parent."""
+        try:
+            super()._wrapping_function(process_idx, trainer, *args, **kwargs)
+        except BaseException as exception:
+            if trainer is not None:
+                _interrupt(trainer, exception)
+                trainer._teardown()
+            raise

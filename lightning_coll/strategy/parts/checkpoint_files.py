@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO
+from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_coll.comm.control import ControlChannel
 from lightning_coll.engines.checkpoints import archive, sharing, storage
@@ -62,6 +63,11 @@ class CheckpointFiles(Part):
                 if not isinstance(callback, lightning.CheckpointBase):
                     patches.wrap(callback, "file_exists", self._after_flush)
 
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        fitting = self._jobs is not None and self.trainer.state.fn == TrainerFn.FITTING
+        if fitting and checkpoint.get(STATE_KEY, {}).get("partial") and self.strategy.is_global_zero:
+            log.warning("The optimizer starts anew: this checkpoint was saved during a failure, without its shards.")
+
     def on_train_end(self) -> None:
         self.flush()
 
@@ -86,8 +92,7 @@ class CheckpointFiles(Part):
     def save(self, checkpoint: dict[str, Any], path: Any, storage_options: Any) -> None:
         self.flush()
         if self.strategy.failing and forks_ranks(self.strategy) and not dist.is_initialized():
-            log.warning("Did not save %s: the parent of spawned or forked ranks has none of their training.", path)
-            return
+            return  # the parent of spawned or forked ranks has none of their training, and rank 0 has run this hook
         self._save(lambda: self._take_snapshot(checkpoint), path, storage_options)
 
     def load(self, path: Any, weights_only: bool | None) -> dict[str, Any]:
@@ -215,7 +220,7 @@ class CheckpointFiles(Part):
         """The storages of optimizer state that was gathered for this checkpoint, and so is a copy already."""
         addresses: set[int] = set()
         for optimizer, saved in zip(self.strategy.optimizers, checkpoint.get("optimizer_states", ()), strict=False):
-            if self._is_sharded(optimizer):
+            if self.strategy.gradients.is_sharded(optimizer):
                 addresses |= storage_addresses(saved.get("state")) - storage_addresses(optimizer.state)
         return addresses
 
@@ -269,10 +274,7 @@ class CheckpointFiles(Part):
         return original(*args, **kwargs)
 
     def _lacks_shards(self) -> bool:
-        return self.strategy.failing and any(map(self._is_sharded, self.strategy.optimizers))
-
-    def _is_sharded(self, optimizer: Any) -> bool:
-        return hasattr(self.strategy, "gradients") and self.strategy.gradients.is_sharded(optimizer)
+        return self.strategy.failing and any(map(self.strategy.gradients.is_sharded, self.strategy.optimizers))
 
 
 @contextmanager

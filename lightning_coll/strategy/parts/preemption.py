@@ -111,8 +111,7 @@ class Preemption(Part):
 
     def _validate(self, original: Callable[[], Any]) -> Any:
         if self._has_work_to_save() and (stop_saver(self.trainer) or self._requeue_signal()):
-            if hasattr(self.strategy, "gradients"):
-                self.strategy.gradients.finish_weights()
+            self.strategy.gradients.finish_weights()
             self._before_validation = WeightMark(self.trainer.lightning_module)
         try:
             return original()
@@ -187,13 +186,9 @@ class Preemption(Part):
         strategy.barrier("the stop")  # launchers kill all ranks when the first exits
         self.stopping = True
         if interrupted:
-            stop = SystemExit(exit_code(signal.SIGINT))
-        else:
-            stop = SIGTERMException(exit_code(signal.SIGTERM))
-            lightning.mark_sigterm(trainer)
-        if lightning.forks_ranks(strategy):
-            lightning.wind_down(trainer, stop)
-        raise stop
+            raise SystemExit(exit_code(signal.SIGINT))
+        lightning.mark_sigterm(trainer)
+        raise SIGTERMException(exit_code(signal.SIGTERM))
 
     def _has_work_to_save(self) -> bool:
         # The learning-rate finder swaps the callbacks out while it trains weights that it will throw away.

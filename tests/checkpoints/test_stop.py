@@ -1,0 +1,187 @@
+"""Real signals to real ranks."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+
+from lightning_coll.callbacks.rank_zero_checkpoint import RankZeroCheckpoint
+from lightning_coll.engines.checkpoints.signals import ECHO_S
+from tests.checkpoints.toy import At, Gate, Toy, assert_same, fit, names, read, toy_trainer, weights
+from tests.harness import launch, run_ranks
+
+VALIDATING = {"max_epochs": 2, "limit_val_batches": 3, "val_check_interval": 3}
+
+
+def send(number=signal.SIGTERM):
+    return lambda trainer: signal.raise_signal(number)
+
+
+def stopped(*callbacks, **options):
+    trainer = toy_trainer(*callbacks, **options)
+    with pytest.raises(SystemExit) as stop:
+        trainer.fit(Toy(), ckpt_path="last")
+    assert stop.value.code == 143
+    return trainer
+
+
+def anywhere(strategy):
+    expected = weights(fit(strategy=strategy, **VALIDATING))
+    # The hook and step of the signal, who gets it, and the steps at which the ranks may stop.
+    for hook, step, ranks, stops in [
+        ("setup", 0, [1], {0}),
+        ("on_train_batch_start", 1, [0], {2}),
+        ("on_before_optimizer_step", 3, [0, 1], {4, 5}),
+        ("on_validation_batch_start", 3, [1], {3}),
+        ("on_validation_end", 6, [0], {6, 7}),
+        ("on_train_epoch_end", 6, [1], {6, 7}),
+        ("on_train_epoch_end", 12, [1], {12}),
+    ]:
+        folder = f"{hook}{step}"
+        trainer = stopped(RankZeroCheckpoint(folder), At(hook, step, send(), ranks), strategy=strategy, **VALIDATING)
+        assert trainer.global_step in stops, (hook, trainer.global_step)
+        assert read(f"{folder}/last.ckpt")["global_step"] == trainer.global_step if step else names(folder) == []
+        resumed = fit(RankZeroCheckpoint(folder), strategy=strategy, ckpt_path="last", **VALIDATING)
+        assert resumed.global_step == 12
+        assert_same(weights(resumed), expected)
+
+
+def test_a_signal_at_any_point_saves_and_the_run_goes_on_exactly():
+    run_ranks(anywhere, 2, {})
+
+
+def test_so_it_does_with_shards_and_weights_that_are_still_being_gathered(backend):
+    run_ranks(anywhere, 2, {"grad_sync": "reduce_scatter", "overlap_param_gather": True}, backend=backend)
+
+
+def exiting(number):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    fit(RankZeroCheckpoint("run"), At("on_train_batch_start", 1, send(number), [2]), max_epochs=-1)
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
+def test_one_signalled_rank_makes_all_exit_with_the_signals_status(number, code):
+    outcomes = launch(exiting, 3, number)
+    assert [outcome.code for outcome in outcomes] == [code] * 3, outcomes[0].output
+    assert read("run/last.ckpt")["global_step"] == 2
+    assert "Stopped at step 2. Saved " in outcomes[0].output
+    assert not any("Traceback" in outcome.output for outcome in outcomes)
+
+
+def special_moments():
+    stopped(RankZeroCheckpoint("window"), At("on_after_backward", 1, send(), [1]), accumulate_grad_batches=2)
+    progress = read("window/last.ckpt")["loops"]["fit_loop"]["epoch_loop.batch_progress"]["total"]
+    assert progress["processed"] == 4, "the accumulation window is finished first"
+
+    trainer = stopped(At("on_validation_batch_start", 3, send(), [1]), **VALIDATING)
+    assert trainer.fit_loop.epoch_loop.val_loop.batch_progress.current.ready == 1
+    assert trainer.received_sigterm
+
+    stopped(At("on_train_end", 2, send(), [1]), max_steps=2)
+    stopped(At("on_sanity_check_start", 0, send(), [0]), num_sanity_val_steps=2, **VALIDATING)
+    with pytest.raises(SystemExit, match="143"):
+        toy_trainer(At("on_validation_batch_start", 0, send(), [1]), limit_val_batches=3).validate(Toy())
+
+    weights_only = RankZeroCheckpoint("light", save_weights_only=True)
+    stopped(weights_only, At("on_train_batch_start", 1, send()))
+    assert "optimizer_states" in read("light/last.ckpt")
+
+    gate = Gate()
+    saver = RankZeroCheckpoint("busy", "{step}", every_n_train_steps=2, save_last="link")
+    stopped(saver, At("on_train_batch_start", 2, send()), At("on_train_batch_end", 3, gate.open))
+    assert {name: read(f"busy/{name}")["global_step"] for name in names("busy")} == {"last.ckpt": 3, "step=2.ckpt": 2}
+
+
+def test_stops_in_a_window_in_evaluation_at_the_end_and_during_a_write():
+    run_ranks(special_moments, 2)
+
+
+def averaging():
+    def callbacks(folder):
+        return RankZeroCheckpoint(folder), EMAWeightAveraging(decay=0.9)
+
+    expected = weights(fit(*callbacks("straight"), **VALIDATING))
+    assert stopped(*callbacks("run"), At("on_validation_batch_start", 3, send(), [1]), **VALIDATING).global_step == 3
+    assert_same(weights(fit(*callbacks("run"), ckpt_path="last", **VALIDATING)), expected)
+
+
+def test_weights_that_validation_swapped_in_are_not_saved_as_the_training_weights():
+    run_ranks(averaging, 2)
+
+
+def with_workers():
+    signal_the_job = At("on_train_batch_start", 1, lambda trainer: os.killpg(0, signal.SIGTERM))
+    fit(RankZeroCheckpoint("run"), signal_the_job, model=Toy(workers=1), accumulate_grad_batches=4, max_epochs=-1)
+
+
+def test_loader_workers_outlive_a_signal_to_the_whole_process_group():
+    outcomes = launch(with_workers, 2)  # each rank leads a group of its own
+    assert [outcome.code for outcome in outcomes] == [143, 143], outcomes[0].output
+    assert read("run/last.ckpt")["global_step"] == 2
+
+
+def impatient():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def press_twice(trainer):
+        for _ in range(600):
+            signal.raise_signal(signal.SIGINT)
+            time.sleep(2 * ECHO_S)
+
+    fit(RankZeroCheckpoint("run"), At("on_train_batch_start", 1, press_twice), max_epochs=-1)
+
+
+def test_a_second_ctrl_c_stops_at_once():
+    (outcome,) = launch(impatient, 1)
+    assert (outcome.code, names("run")) == (130, [])
+    assert "Press Ctrl-C again" in outcome.output
+
+
+def handlers():
+    calls, broadcasts, broadcast = [], [], dist.broadcast
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, own := lambda *_: calls.append("own"))
+
+    def count_broadcasts(trainer):
+        dist.broadcast = lambda *args, **kwargs: broadcasts.append(args[0].shape) or broadcast(*args, **kwargs)
+
+    stopped(At("on_train_batch_start", 2, count_broadcasts), At("on_train_batch_start", 4, send()))
+    assert calls == ["own"]
+    assert broadcasts == [], "Lightning's broadcast before each batch makes the host wait for the GPU"
+    assert (signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGINT)) == (own, signal.default_int_handler)
+    assert fit(max_steps=2).global_step == 2, "the request must not outlive its run"
+
+
+def test_handlers_are_chained_and_restored_and_no_batch_broadcasts_a_flag():
+    run_ranks(handlers, 2)
+
+
+def under_slurm(kind, ckpt_path, step):
+    rank = os.environ.pop("RANK")
+    os.environ.update(SLURM_NTASKS="2", SLURM_NTASKS_PER_NODE="2", SLURM_PROCID=rank, SLURM_LOCALID=rank)
+    os.environ.update(SLURM_NODEID="0", SLURM_JOB_ID="41", SLURM_JOB_NAME="train", SLURM_STEP_NUM_TASKS="2")
+    warning = At("on_train_batch_start", step, send(signal.SIGUSR1), [1])
+    first = At("on_train_start", step - 1, lambda trainer: print("began at", trainer.global_step))
+    fit(kind("run"), warning, first, plugins=[SLURMEnvironment()], ckpt_path=ckpt_path, max_epochs=-1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "ckpt_path", "path"),
+    [(RankZeroCheckpoint, "last", "run/last.ckpt"), (ModelCheckpoint, None, "hpc_ckpt_2.ckpt")],
+)
+def test_slurms_signal_saves_and_requeues_and_the_job_resumes(kind, ckpt_path, path):
+    Path("scontrol").write_text('#!/bin/sh\necho "$@" >> requests\n')
+    Path("scontrol").chmod(0o755)
+    os.environ["PATH"] = f"{os.getcwd()}{os.pathsep}{os.environ['PATH']}"
+    for step in (1, 3):
+        outcomes = launch(under_slurm, 2, kind, ckpt_path, step)
+        assert [outcome.code for outcome in outcomes] == [143, 143], outcomes[0].output
+        assert f"began at {step - 1}" in outcomes[0].output
+    assert Path("requests").read_text() == "requeue 41\n" * 2
+    assert read(path)["global_step"] == 4
+    assert Path("hpc_ckpt_1.ckpt").exists() == (ckpt_path is None)
