@@ -52,6 +52,17 @@ class Recorder(pl.loggers.Logger):
         return [row[name] for row in self.rows if name in row]
 
 
+def plain_trainer(**options):
+    """A quiet Trainer in this process."""
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    return pl.Trainer(accelerator="cpu", devices=1, num_sanity_val_steps=0, **{**quiet, **options})
+
+
 def numbers(count, batch_size=4, **options):
     return DataLoader(range(count), batch_size=batch_size, **options)
 

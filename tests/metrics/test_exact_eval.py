@@ -184,13 +184,22 @@ def gather_in_step(module, batch, batch_idx):
 
 
 class Padding(DistributedSampler):
-    pass
+    def __iter__(self):
+        return reversed(list(super().__iter__()))
+
+
+class Unpadded(DistributedSampler):
+    def __iter__(self):
+        return iter(range(self.rank, 5, 2))
+
+    def __len__(self):
+        return 3 - self.rank
 
 
 def what_cannot_be_exact():
     trainer = make_trainer()
     rank = trainer.global_rank
-    trainer.validate(Scripted(), numbers(5, sampler=Padding(range(5), 2, rank)), verbose=False)
+    trainer.validate(Scripted(), [numbers(5, sampler=kind(range(5), 2, rank)) for kind in (Padding, Unpadded)])
     with pytest.raises(ConfigError) as sizes:
         make_trainer().validate(Scripted(), numbers(5 + rank))
     with pytest.raises(RankMismatchError) as alone:
@@ -208,6 +217,7 @@ def test_what_cannot_be_exact_is_said():
         assert f"rank 0: self.all_gather(int64[1]) at {line_of(gather_in_step, 'all_gather(batch)')}" in alone
         assert "rank 1: no evaluation batch left" in alone
         assert "exact_eval=False" in alone
+        assert "has a Unpadded" not in outcome.output
     assert [outcome.output.count("has a Padding that splits the data itself") for outcome in outcomes] == [1, 0]
 
 

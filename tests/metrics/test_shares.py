@@ -1,8 +1,10 @@
 """Every rank's share, built in one process."""
 
 import itertools
+import pickle
 
 import pytest
+import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from lightning_coll.engines.evaluation.shares import Share, can_unpad, deal_batches, deal_samples, sharding_sampler
@@ -60,6 +62,18 @@ def test_samplers_that_shard_in_their_own_way_are_recognised():
     assert not can_unpad(loader, 0, 3)
     assert not can_unpad(numbers(10, sampler=DistributedSampler(range(10), 2, 0)), 0, 4)
     assert sharding_sampler(numbers(10, shuffle=True)) is None
+
+
+def test_an_order_of_tensor_indices_is_cheap_to_send():
+    class Channel:
+        def broadcast(self, call, order):
+            self.sent = pickle.dumps(order)
+            return pickle.loads(self.sent)
+
+    share, channel = Share(numbers(500, 500, sampler=torch.arange(500)), 1, 2, False, None), Channel()
+    share.agree(channel)
+    assert list(share) == [list(range(1, 500, 2))]
+    assert len(channel.sent) < 8 * 500
 
 
 def test_an_endless_sampler_ends_at_the_limit():

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, TypeGuard
 
+from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler
 
 from lightning_coll.comm.control import ControlChannel
@@ -53,9 +54,20 @@ def can_unpad(loader: DataLoader, rank: int, world: int) -> bool:
     """Whether ``loader`` reads through torch's own ``DistributedSampler``, with no custom code in between."""
     source = index_sampler(loader)
     sampler = source.sampler if type(source) is BatchSampler else source
-    if type(sampler) is not DistributedSampler:
+    return _pads(sampler) and (sampler.rank, sampler.num_replicas) == (rank, world)
+
+
+def _pads(sampler: object) -> TypeGuard[DistributedSampler]:
+    if not isinstance(sampler, DistributedSampler) or sampler.drop_last:
         return False
-    return (sampler.rank, sampler.num_replicas) == (rank, world) and not sampler.drop_last
+    return type(sampler).__iter__ is DistributedSampler.__iter__
+
+
+def _portable(index: Any) -> Any:
+    """A view of a tensor would be pickled with the whole tensor, once for each sample."""
+    if isinstance(index, Tensor):
+        return index.clone() if index.ndim else index.item()
+    return [_portable(item) for item in index] if isinstance(index, list) else index
 
 
 class Share:
@@ -106,7 +118,7 @@ class Share:
 
     def _whole(self) -> Iterable[Any]:
         source = self._source
-        if type(source) is not DistributedSampler:
+        if not _pads(source):
             return source
         whole: DistributedSampler = DistributedSampler(source.dataset, 1, 0, source.shuffle, source.seed)
         whole.set_epoch(source.epoch)
@@ -116,8 +128,9 @@ class Share:
         whole = self._whole()
         if type(whole) is SequentialSampler:
             return range(len(whole))
-        endless = self._limit is not None and not hasattr(whole, "__len__")
-        return list(islice(whole, self._limit * self._per_round) if endless else whole)  # type: ignore[operator]
+        if self._limit is not None and not hasattr(whole, "__len__"):  # it may be endless
+            whole = islice(whole, self._limit * self._per_round)
+        return [_portable(index) for index in whole]
 
     def _kept(self, count: int) -> int:
         """How many of ``count`` samples one process would evaluate."""

@@ -1,7 +1,9 @@
 """Lightning's store of logged values, with the reduction over ranks taken out of ``self.log`` and given to us."""
 
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import fields
+from itertools import islice
 from typing import Any
 
 import torch
@@ -19,7 +21,7 @@ from torchmetrics import Metric
 
 from lightning_coll.engines.evaluation.by_name import Entry, Label
 from lightning_coll.errors import RankMismatchError
-from lightning_coll.local.call_site import user_line
+from lightning_coll.local.call_site import outwards, user_line, user_line_among
 from lightning_coll.strategy.internals.evaluation_loops import evaluation_loops
 from lightning_coll.strategy.internals.metric_states import forget_result
 from lightning_coll.strategy.patches import Patches
@@ -27,6 +29,8 @@ from lightning_coll.strategy.patches import Patches
 _METRIC = "torchmetrics object"
 _STEP, _EPOCH = "step:", "epoch:"
 _PEERS = "from other ranks:"
+_LEAVES = 4096
+"""How far to search a batch for a tensor. Each element of a NumPy array is a leaf."""
 
 
 def stores(trainer: Trainer) -> list[_ResultCollection]:
@@ -36,6 +40,14 @@ def stores(trainer: Trainer) -> list[_ResultCollection]:
 
 def active_store(trainer: Trainer) -> _ResultCollection | None:
     return trainer._results
+
+
+def reading_line() -> str | None:
+    """During ``on_early_read``: the line that asked the Trainer for its metrics, unless it is a library's."""
+    for frame, line in outwards(sys._getframe()):
+        if not frame.f_globals.get("__name__", "").startswith(("lightning_coll.strategy", "lightning.pytorch.trainer")):
+            return user_line_among([(frame, line)])
+    return None
 
 
 class Ledger:
@@ -52,8 +64,10 @@ class Ledger:
         self._changed: set[str] = set()
         self._last_key = ""
 
-    def attach(self, patches: Patches, on_step_value: Callable[[str], None], on_early_read: Callable[[], None]) -> None:
-        """``on_step_value`` gets the hook's name. ``on_early_read`` runs before unreduced epoch values are read."""
+    def attach(
+        self, patches: Patches, on_step_value: Callable[[str], None], on_early_read: Callable[[bool], None]
+    ) -> None:
+        """``on_step_value`` gets the hook's name. ``on_early_read(on_step)`` runs before unreduced values are read."""
 
         def log(original: Callable[..., None], fx: str, name: str, value: Any, **options: Any) -> None:
             is_ours = _is_ours(value, options)
@@ -68,8 +82,8 @@ class Ledger:
             original(key, *args)
 
         def metrics(original: Callable[[bool], Any], on_step: bool) -> Any:
-            if not on_step and any(not self.store[key].has_reset for key in self._changed):
-                on_early_read()
+            if any(not self.store[key].has_reset for key in (self._steps if on_step else self._changed)):
+                on_early_read(on_step)
             return original(on_step)
 
         patches.wrap(self.store, "log", torch.compiler.disable(log))
@@ -82,7 +96,7 @@ class Ledger:
             del self.store[key]
 
     def step_entries(self) -> list[Entry]:
-        return list(self._steps.values())
+        return [entry for key, entry in self._steps.items() if not self.store[key].has_reset]
 
     def epoch_entries(self, with_objects: bool) -> tuple[list[Entry], bool]:
         """This rank's totals, and whether any is new. A torchmetrics object is listed only if it is."""
@@ -142,8 +156,9 @@ class Ledger:
 
     def _batch_size(self) -> int:
         """Lightning looks for it only when an epoch's mean needs it, and complains if it is unclear."""
+        sizes = islice(_extract_batch_size(self.store.batch), _LEAVES)
         try:
-            return next((size for size in _extract_batch_size(self.store.batch) if size is not None), 1)
+            return next((size for size in sizes if size is not None), 1)
         except RecursionError:
             return 1
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.trainer.states import RunningStage
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -27,6 +28,11 @@ class Evaluation(Part):
         """Whether only other ranks have a batch in the current round."""
         return self._rounds is not None and self._rounds.idle
 
+    @property
+    def in_step(self) -> bool:
+        """Whether all ranks go through the same rounds, each of which starts with a vote."""
+        return self._rounds is not None
+
     def before_setup(self) -> None:
         trainer, patches = self.trainer, self.strategy.patches
         if self.options.exact_eval:
@@ -41,8 +47,10 @@ class Evaluation(Part):
 
     on_evaluation_start = after_setup  # hooks may have added metrics
 
-    def teardown(self) -> None:
+    def on_evaluation_end(self) -> None:
         self._rounds = None
+
+    teardown = on_evaluation_end
 
     # Sharding
 
@@ -66,17 +74,22 @@ class Evaluation(Part):
         return with_index_sampler(loader, lightning.record_batch_indices(share) if records else share)
 
     def _warn_if_inexact(self, loader: DataLoader, sharder: Any, stage: RunningStage) -> None:
-        world, dataset = self.strategy.world_size, loader.dataset
-        if not self.strategy.is_global_zero or not hasattr(dataset, "__len__") or len(dataset) % world == 0:
+        world, samples = self.strategy.world_size, sized_len(loader.dataset)
+        if sharder is None or sharder is loader.batch_sampler:
+            exact = not samples or samples % world == 0
+        else:
+            counts = self.strategy.control.gather("the size of the evaluation data", sized_len(sharder) or 0)
+            exact = sum(counts) == samples
+        if exact or not self.strategy.is_global_zero:
             return
-        cause = f"is a {type(loader).__name__} that iterates from its constructor on"
+        cause = f"is a {type(loader).__name__} that starts iterating in its constructor"
         log.warning(
-            "exact_eval does not cover the %s_dataloader, which %s. Its %d samples do not divide among %d ranks, so "
-            "some may count twice or not at all. A DataLoader over the whole dataset is dealt out exactly.",
+            "exact_eval does not cover the %s_dataloader, which %s. On %d ranks, some of its %s samples may count "
+            "twice or not at all. A plain DataLoader over the whole dataset is dealt out exactly.",
             stage.dataloader_prefix,
             cause if sharder is None else f"has a {type(sharder).__name__} that splits the data itself",
-            len(dataset),
             world,
+            samples,
         )
 
     def _agree_on_order(self, loaders: list[Any]) -> None:

@@ -14,10 +14,9 @@ from lightning_coll.comm.groups import groups
 from lightning_coll.engines.evaluation import tensors
 from lightning_coll.engines.evaluation.by_name import Entry, reduce_by_name
 from lightning_coll.engines.evaluation.lockstep import OUT_OF_BATCHES
-from lightning_coll.local.call_site import user_line
 from lightning_coll.local.logs import get_logger
 from lightning_coll.strategy.internals import meeting_points
-from lightning_coll.strategy.internals.logged_values import Ledger, active_store, stores
+from lightning_coll.strategy.internals.logged_values import Ledger, active_store, reading_line, stores
 from lightning_coll.strategy.parts.part import Part
 
 log = get_logger(__name__)
@@ -33,6 +32,7 @@ class Metrics(Part):
     _needed = 0
     _first_batch = True
     _has_logger = False
+    _warned = False
 
     def reduce(self, tensor: Any, group: Any, reduce_op: Any) -> Any:
         if not isinstance(tensor, Tensor) or self._alone("strategy.reduce"):
@@ -106,6 +106,19 @@ class Metrics(Part):
             entries = ledger.step_entries()
             ledger.publish(reduce_by_name(groups.world, entries, bool(entries), True, _shown(place, entries)).results)
 
+    def _warn_of_own_value(self) -> None:
+        strategy, ledger = self.strategy, self._ledger
+        if self._warned or ledger is None or not strategy.is_global_zero or strategy.world_size == 1:
+            return
+        if self.trainer.training and (line := reading_line()):
+            self._warned = True
+            log.warning(
+                "%s reads the logged values before the step has ended, so %s still holds each rank's own value there. "
+                "For the reduced one, read it in a later hook, or call self.trainer.strategy.reduce(value).",
+                line,
+                ledger.step_entries()[-1].label.origin,
+            )
+
     # Values of an epoch
 
     def _reduce_epoch(self, at_end: bool = True) -> None:
@@ -113,11 +126,13 @@ class Metrics(Part):
         while self._ledger is not None and not self._exchange_totals(place, with_objects=at_end, arrived=True):
             pass
 
-    def _on_early_read(self) -> None:
+    def _on_early_read(self, on_step: bool) -> None:
         """A hook reads what was logged since the last meeting point. The other ranks answer at their next one."""
-        if not self.strategy.failing:
-            place = f"reading the logged values at {user_line() or 'a callback'}"
-            self._exchange_totals(place, with_objects=True, arrived=False)
+        if on_step:  # they may be in the backward pass, and could not answer
+            self._warn_of_own_value()
+        elif not self.strategy.failing:
+            line = reading_line()
+            self._exchange_totals(f"reading the logged values{f' at {line}' if line else ''}", True, arrived=False)
 
     def _exchange_totals(self, place: str, with_objects: bool, arrived: bool) -> bool:
         ledger = self._ledger
