@@ -101,7 +101,7 @@ class Sampler:
         if self._thread in waits or not waits:
             return waits.get(self._thread)
         frames = sys._current_frames()
-        if stacks.activity(outwards(frames.get(self._thread))) != "backward":
+        if stacks.activity(outwards(frames.get(self._thread))) != stacks.BACKWARD:
             return None
         # Autograd's threads are not Python's: their outermost frame is a hook, not the threading module.
         for thread, call in waits.items():

@@ -17,6 +17,7 @@ COMPILING = "torch.compile"
 CHECKPOINT = "a checkpoint"
 PREPARING = "prepare_data"
 LOADING = "its data loader"
+BACKWARD = "backward"
 RAW = "torch.distributed."
 KNOWN_SLOW = (COMPILING, CHECKPOINT, PREPARING)
 
@@ -30,7 +31,7 @@ _BY_FUNCTION = {
     "prepare_data": ("lightning", PREPARING),
     "__next__": (("torch.utils.data.", "lightning.pytorch.loops.fetchers"), LOADING),
     "_distributed_broadcast_coalesced": ("torch.nn.parallel.", f"{RAW}broadcast"),
-    "_engine_run_backward": ("torch.autograd.", "backward"),
+    "_engine_run_backward": ("torch.autograd.", BACKWARD),
 }
 _FLIGHT_RECORDS = 8
 

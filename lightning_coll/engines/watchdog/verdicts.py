@@ -1,5 +1,6 @@
 """Decides from the ranks' beats whether something is wrong. No clock, no input or output."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -117,7 +118,7 @@ def _stall(scene: Scene, hang_timeout_s: float) -> Verdict | None:
     stalled_s = min(idle[r] for r, beat in scene.beats.items() if r in scene.running or beat.idle_s < 0)
     if stalled_s < min(TIMING.report_s, hang_timeout_s):
         return None
-    starting = any(scene.beats[rank].starting for rank in scene.running)
+    starting = any(scene.beats[rank].starting for rank in scene.running - scene.silent)
     report_s, limit_s = TIMING.report_s, hang_timeout_s * (2 if starting else 1)
     preparing = any(scene.beats[rank].activity == stacks.PREPARING for rank in scene.running)
     raw = {rank for rank in scene.running - scene.silent if scene.beats[rank].activity.startswith(stacks.RAW)}
@@ -130,12 +131,16 @@ def _stall(scene: Scene, hang_timeout_s: float) -> Verdict | None:
         advice = "No rank is known to be missing. Check the network, and that all ranks make the same calls."
     elif any(beat.state == State.OUTSIDE and beat.run >= scene.run for beat in scene.beats.values()):
         return None  # the run's last collective is over, so nobody is held up
+    elif scene.silent:
+        late, stalled_s = scene.silent, min(stalled_s, max(map(scene.quiet, scene.silent)))
+        headline, advice = _explain_late(scene, late)
     else:
         # All may be busy with the same long work, or waiting for a GPU. Only a stack that never moves is suspect.
         still = {rank: scene.beats[rank].still_s + scene.quiet(rank) for rank in scene.running}
         stalled_s = min(stalled_s, max(still.values()))
         report_s, limit_s = TIMING.patience_s, hang_timeout_s + TIMING.patience_s * starting
         late = {rank for rank in still if still[rank] >= stalled_s - TIMING.silent_s}
+        late = _fewest_alike(scene, late)
         headline = f"{_subject(late, 'has', 'have')} not moved from {scene.place(min(late))}."
         advice = f"On a GPU, this line may be waiting for an earlier collective. {_LONG_WORK}"
     if stalled_s >= limit_s and not preparing:
@@ -155,6 +160,14 @@ def _late(scene: Scene, raw: set[int]) -> set[int]:
     for members, numbered in {(scene.beats[r].members, bool(scene.beats[r].turn)) for r in scene.waiting}:
         late |= unpack_ranks(members) & (scene.silent if numbered else scene.beats.keys())
     return late - scene.waiting
+
+
+def _fewest_alike(scene: Scene, ranks: set[int]) -> set[int]:
+    """Those at the rarest place. A backward pass is the likeliest to be waiting for the others, unseen."""
+    places = defaultdict(set)
+    for rank in sorted(ranks):
+        places[scene.place(rank)].add(rank)
+    return min(places.values(), key=lambda alike: (scene.beats[min(alike)].activity == stacks.BACKWARD, len(alike)))
 
 
 def _explain_late(scene: Scene, late: set[int]) -> tuple[str, str]:
