@@ -160,7 +160,6 @@ def fit(model, ckpt_path=None, strategy=None, **options):
     random.seed(ckpt_path)
     if strategy is None or isinstance(strategy, dict):
         strategy = {"seed": None if ckpt_path else 7, **(strategy or {})}
-    os.environ["WORLD_SIZE"] = str(world())  # Lightning deletes it after a fit
     trainer = make_trainer(strategy, **{"max_epochs": 2, **options})
     trainer.fit(model, ckpt_path=ckpt_path, weights_only=True)
     return trainer
