@@ -204,7 +204,7 @@ def check_resumes(name, make_model, hooks=(), pick=slice(None), callbacks=list, 
         resumed = make_model()
         trainer = fit(resumed, path, callbacks=callbacks(), **options)
         skipped = len(model.trace) - len(resumed.trace)
-        assert resumed.trace == model.trace[skipped:], path
+        assert resumed.trace == model.trace[skipped:], f"{path}: {resumed.trace} does not end {model.trace}"
         assert trained - 3 < skipped <= trained, path  # no more than an open window is trained again
         assert_same(outcome(trainer), expected, path)
     return model

@@ -60,7 +60,7 @@ class _LoaderSource(Source):
         if self._torchdata and not _holds_dataset_state(state["loader"]):
             return False  # it would only count batches, which we do ourselves and for any number of workers
         restored = super()._load(state, first)
-        if restored and first == 0 and self._torchdata:
+        if restored and first == 0 and self._torchdata and not state["loader"].get("_iterator_finished"):
             iter(self.loader)  # uses up the position in the earlier epoch, and keeps the dataset's state
         return restored
 
