@@ -98,6 +98,7 @@ class AllReduce(GradientMode):
     @override
     def on_train_start(self) -> None:
         """Callbacks have had their turn at the optimizers by now."""
+        super().on_train_start()
         self._reads_each_pass = bool(overriders(self.trainer, "on_after_backward", "backward"))
         self._own_backward = bool(overriders(self.trainer, "backward"))
         self._follow_optimizers()

@@ -19,6 +19,7 @@ from lightning_coll.engines.gradients import replicas, sharded_state
 from lightning_coll.engines.gradients.elementwise import is_elementwise
 from lightning_coll.engines.gradients.norms import whole_norm
 from lightning_coll.local.digest import tree_digest
+from lightning_coll.strategy.internals.lr_finder import share_loss_with_finder
 from lightning_coll.strategy.parts.part import Part
 
 if TYPE_CHECKING:
@@ -92,6 +93,10 @@ class GradientMode(Part):
 
     def prepare_training(self) -> None:
         """When fitting: the optimizers exist."""
+
+    @override
+    def on_train_start(self) -> None:
+        share_loss_with_finder(self.trainer, self.strategy.patches, groups.world.control)
 
     @override
     def on_evaluation_start(self) -> None:
