@@ -21,7 +21,7 @@ from lightning_coll.local import affinity, devices
 from lightning_coll.local.logs import FILE_ONLY, get_logger, router
 from lightning_coll.strategy import readers
 from lightning_coll.strategy.coll_strategy import CollStrategy
-from lightning_coll.strategy.run_folder import hydra_folder, trainer_folder
+from lightning_coll.strategy.run_folder import hydra_folder, local_folder, trainer_folder
 
 log = get_logger(__name__)
 
@@ -52,9 +52,7 @@ class RankLogging(Callback):
         self.level: int = read_argument(self, "level", level, _level)
         self.console_ranks: list[int] | None = read_argument(self, "console_ranks", console_ranks, _ranks)
         self.format: str = read_argument(self, "format", format, readers.one_of("text", "json"))
-        if "://" in str(dirpath):
-            raise ConfigError(f"RankLogging(dirpath={dirpath!r}): expected a local folder, since lines are appended.")
-        self.dirpath = None if dirpath is None else Path(os.path.abspath(os.path.expanduser(dirpath)))
+        self.dirpath: Path | None = None if dirpath is None else read_argument(self, "dirpath", dirpath, _dirpath)
         self._undo: ExitStack | None = None
         self._writing = False
         self._introduced = False
@@ -144,6 +142,13 @@ def _introduction(trainer: Trainer) -> dict[str, object]:
         "threads": torch.get_num_threads(),
         "backend": str(dist.get_backend()) if dist.is_initialized() else "none",
     }
+
+
+def _dirpath(value: Any) -> Path:
+    folder = local_folder(value) if isinstance(value, str | os.PathLike) else None
+    if folder is None:
+        raise readers.Expected("a local folder, since lines are appended.")
+    return folder
 
 
 def _level(value: Any) -> int:

@@ -66,7 +66,7 @@ class ReplicaCheck(Callback):
     def _check(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.world_size == 1:
             return
-        if isinstance(trainer.strategy, CollStrategy) and hasattr(trainer.strategy, "gradients"):
+        if isinstance(trainer.strategy, CollStrategy):
             if not trainer.strategy.gradients.replicas_agree:
                 return
             trainer.strategy.gradients.finish_weights()

@@ -1,6 +1,7 @@
 """Measures this rank's training steps, for ``CommStats``."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -18,7 +19,7 @@ from lightning_coll.strategy.internals import batch_timing
 class StepMeter:
     """The measurements of one ``fit``. Its patches go with the strategy's, at teardown.
 
-    ``after_step`` gets the loggers' number for each step that has ended. What it does is not timed.
+    ``after_step`` gets the loggers' number for each step that has ended.
     """
 
     def __init__(self, trainer: Trainer, strategy: CollStrategy, after_step: Callable[[int], None]) -> None:
@@ -29,6 +30,7 @@ class StepMeter:
         self._data_since: Any = None
         self._has_batch = False
         batch_timing.wrap_training_batch(strategy.patches, trainer, self._time_batch)
+        batch_timing.wrap_after_batch(strategy.patches, trainer, self._time_waits_in)
         if isinstance(strategy.model, DistributedDataParallel):
             self._watch_wrapper(strategy.model)
 
@@ -52,19 +54,35 @@ class StepMeter:
         name, sent = f"step {self._trainer.global_step}", Wire.total_bytes_sent
         self._has_batch = False  # a resumed loop may come here only to go on to validation
         start = self._data_since = self._timer.now()
-        calls.observers.append(self._time_wait)
         try:
-            result = advance(*args, **kwargs)
+            with _observing(self._time_wait):
+                result = advance(*args, **kwargs)
         finally:
-            calls.observers.remove(self._time_wait)
             self._end_data_wait()
             self._timer.add(BATCH, name, start)
             self._step_bytes += Wire.total_bytes_sent - sent
         if self._has_batch and (step := batch_timing.logger_step(self._trainer)) is not None:
             self._timer.step += 1
             self._bytes, self._step_bytes = self._bytes + self._step_bytes, 0
-            self._after_step(step)
+            self._time_waits_in(self._after_step, step)
         return result
+
+    def _time_waits_in(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Ranks that exchange no gradients in a step wait for the slowest one between batches instead."""
+
+        def observe(call: calls.Call) -> Callable[[], None]:
+            if not self._trainer.training:
+                return lambda: None
+            start, end_wait = self._timer.now(), self._time_wait(call)
+
+            def end() -> None:
+                end_wait()
+                self._timer.add(BATCH, "between batches", start)
+
+            return end
+
+        with _observing(observe):
+            return function(*args)
 
     def _end_data_wait(self) -> None:
         if self._data_since is not None:
@@ -100,3 +118,12 @@ class StepMeter:
             self._timer.add(WAIT, "torch's all-reduce", computed[0])
             self._step_bytes += self._wrapper_bytes
         return result
+
+
+@contextmanager
+def _observing(observer: Callable[[calls.Call], Callable[[], None]]) -> Iterator[None]:
+    calls.observers.append(observer)
+    try:
+        yield
+    finally:
+        calls.observers.remove(observer)

@@ -11,6 +11,7 @@ import warnings
 from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from itertools import takewhile
 from pathlib import Path
 from typing import TextIO
 
@@ -56,7 +57,8 @@ class Router(logging.Handler):
     def capturing(self, level: int, speakers: Collection[int] | None, as_json: bool) -> Iterator[None]:
         """Take over the console for every logger of the process, and for Python's warnings."""
         root = logging.getLogger()
-        loggers = [root, *(each for each in root.manager.loggerDict.values() if isinstance(each, logging.Logger))]
+        named = list(root.manager.loggerDict.values())
+        loggers = [root, *(each for each in named if isinstance(each, logging.Logger))]
         with ExitStack() as undo:
             for name, value in (("speakers", speakers), ("as_json", as_json), ("_least", level)):
                 undo.callback(setattr, self, name, getattr(self, name))
@@ -93,7 +95,11 @@ class Router(logging.Handler):
             return
         record.left_to_console = False
         try:
-            consoles = [handler for handler in _handlers_of(record) if _is_console(handler)]
+            handlers = _handlers_of(record)
+            consoles = [handler for handler in handlers if _is_console(handler)]
+            # A library may give its own logger a console in the middle of a run, and that one comes first.
+            earlier = takewhile(lambda handler: handler is not self, handlers)
+            shown = any(handler in consoles and handler.level <= record.levelno for handler in earlier)
             for handler in consoles:
                 handler.addFilter(_is_left_to_console)
             if self._least is not None and record.levelno < self._least:
@@ -103,7 +109,7 @@ class Router(logging.Handler):
             try:
                 self._store(entry)
             finally:  # a full disk must not silence the console
-                if speaks and not getattr(record, "file_only", False):
+                if speaks and not shown and not getattr(record, "file_only", False):
                     # Rank 0 needs no tag, so a console that the application has set up keeps its own format.
                     if consoles and entry.rank == 0 and self._least is None:
                         record.left_to_console = True

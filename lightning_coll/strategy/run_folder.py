@@ -14,19 +14,20 @@ def hydra_folder() -> Path | None:
     module = sys.modules.get("hydra.core.hydra_config")
     if module is None or not module.HydraConfig.initialized():
         return None
-    return _local(module.HydraConfig.get().runtime.output_dir)
+    return local_folder(module.HydraConfig.get().runtime.output_dir)
 
 
 def trainer_folder(trainer: Trainer) -> Path:
     """``trainer.log_dir`` without its broadcast. A remote one gives way to a local one, since logs are appended to."""
     logger = trainer.logger
-    folder = _local(logger.save_dir) if logger is not None else None
+    folder = local_folder(logger.save_dir) if logger is not None else None
     if folder is not None and isinstance(logger, CSVLogger | TensorBoardLogger):
-        folder = _local(logger.log_dir)
-    return folder or _local(trainer.default_root_dir) or Path.cwd()
+        folder = local_folder(logger.log_dir)
+    return folder or local_folder(trainer.default_root_dir) or Path.cwd()
 
 
-def _local(folder: str | os.PathLike[str] | None) -> Path | None:
+def local_folder(folder: str | os.PathLike[str] | None) -> Path | None:
+    """The absolute path, or None for a URL."""
     if folder is None:
         return None
     protocol, path = split_protocol(os.fspath(folder))

@@ -28,12 +28,13 @@ def test_the_wrapper_spans_one_training_batch_and_knows_the_loggers_step():
 
     def run():
         batch_timing.wrap_training_batch(Patches(), trainer, wrapper)
+        batch_timing.wrap_after_batch(Patches(), trainer, lambda run, *args: events.append("after") or run(*args))
         trainer.fit(Model())
         return events
 
     limits = {"max_epochs": 1, "limit_train_batches": 3, "limit_val_batches": 1, "num_sanity_val_steps": 0}
     trainer = pl.Trainer(accelerator="cpu", accumulate_grad_batches=2, barebones=True, **limits)
-    batches = [event for step in (None, 0, 1) for event in ("start", "data", "end", step)]
+    batches = [event for step in (None, 0, 1) for event in ("start", "data", "end", step, "after")]
     assert run_ranks(run, 1) == [[*batches, "validation"]]
 
 

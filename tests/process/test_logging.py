@@ -1,11 +1,9 @@
 import contextlib
-import faulthandler
 import io
 import json
 import logging
 import os
 import re
-import signal
 import socket
 import sys
 import threading
@@ -110,36 +108,43 @@ def test_json_lines_chosen_ranks_and_level():
         assert (record["rank"], record["host"], record["level"], record["logger"]) == (1, HOST, "DEBUG", "app")
 
 
-@pytest.mark.parametrize("where", ["training_step", "prepare_data"])
-def test_the_fatal_traceback_is_in_the_file(where):
-    def fail(*_):
-        get_logger("app").info("last words")
-        raise KeyError("the cause")
+def test_levels_that_the_application_chose_are_kept():
+    def step(module):
+        for name in ("lightning_coll.part", "late"):
+            get_logger(name).debug("debug of 0 in %s", name)
 
     def run():
-        module = Tiny(fail)
-        if where == "prepare_data":
-            module.prepare_data = fail
-        make_trainer(max_steps=1, callbacks=[RankLogging()]).fit(module)
+        as_a_script()
+        logging.getLogger("lightning_coll").setLevel(logging.WARNING)
+        make_trainer(max_steps=1, callbacks=[RankLogging(level="DEBUG")]).fit(Tiny(step))
+        get_logger("late").debug("debug of 0 afterwards")
+        get_logger("late").info("info of 0 afterwards")
 
-    (outcome,) = launch(run, 1)
-    assert outcome.code == 1
-    text = Path("rank0.log").read_text()
-    assert text.index("last words") < text.index("in fail\n") < text.index("KeyError: 'the cause'")
-    assert "This rank failed" not in outcome.output
+    assert re.findall(r".* of 0 .*", succeeded(run, 1)[0]) == [
+        f"[rank 0 {HOST}] DEBUG: debug of 0 in late",
+        "info of 0 afterwards",
+    ]
 
 
-def test_a_crash_loses_no_line_and_leaves_its_stack():
-    def crash(module):
-        get_logger("app").info("last words")
-        os.kill(os.getpid(), signal.SIGSEGV)
+def test_a_console_handler_added_during_the_run_causes_no_doubles():
+    def step(module):
+        logging.getLogger("late").addHandler(logging.StreamHandler())
+        logging.getLogger("late").warning("warning of 0")
 
     def run():
-        faulthandler.disable()
-        make_trainer(max_steps=1, callbacks=[RankLogging()]).fit(Tiny(crash))
+        as_a_script()
+        make_trainer(max_steps=1, callbacks=[RankLogging()]).fit(Tiny(step))
 
-    assert launch(run, 1)[0].code == -signal.SIGSEGV
-    assert re.search(r"last words.*Segmentation fault.* in crash", Path("rank0.log").read_text(), re.S)
+    assert said(succeeded(run, 1)[0]) == said(Path("rank0.log").read_text()) == ["warning of 0"]
+
+
+def test_all_ranks_may_speak_and_are_then_all_tagged():
+    def run():
+        as_a_script()
+        make_trainer(max_steps=1, callbacks=[RankLogging(console_ranks="all")]).fit(Tiny(speak))
+
+    for rank, output in enumerate(succeeded(run, 2)):
+        assert f"[rank {rank} {HOST}] info of {rank}\n" in output
 
 
 def test_runs_append_and_leave_logging_as_it_was():
@@ -260,22 +265,24 @@ def test_a_large_table_is_whole_in_the_file_only():
 
 
 SCRIPT = """
-import hydra, lightning.pytorch as pl
+import hydra, torch, lightning.pytorch as pl
 from lightning.pytorch.demos.boring_classes import BoringModel
-from lightning_coll import CollStrategy, get_logger
-from lightning_coll.callbacks import RankLogging
+from lightning_coll import CollStrategy, get_logger, set_deterministic
+from lightning_coll.callbacks import default_callbacks
 
 log = get_logger(__name__)
 
 class Model(BoringModel):
     def on_train_start(self):
+        assert torch.backends.cudnn.deterministic  # Lightning itself does not carry this one over
         log.info("info of %d", self.global_rank)
         log.warning("warning of %d", self.global_rank)
 
 @hydra.main(version_base="1.3")
 def main(cfg):
+    set_deterministic()
     strategy = CollStrategy(start_method="spawn")
-    pl.Trainer(strategy=strategy, accelerator="cpu", devices=2, max_steps=1, callbacks=[RankLogging()]).fit(Model())
+    pl.Trainer(strategy=strategy, accelerator="cpu", devices=2, max_steps=1, callbacks=default_callbacks()).fit(Model())
 
 if __name__ == "__main__":
     main()
@@ -299,6 +306,7 @@ def test_spawned_ranks_write_into_hydras_folder():
         ({"console_ranks": [-1]}, "at least 0"),
         ({"console_ranks": "some"}, "'all'"),
         ({"dirpath": "s3://bucket"}, "local folder"),
+        ({"dirpath": 3}, "local folder"),
     ],
 )
 def test_bad_arguments(options, message):

@@ -16,6 +16,11 @@ def wrap_training_batch(patches: Patches, trainer: Trainer, wrapper: Callable[..
     patches.wrap(trainer.fit_loop.epoch_loop, "advance", wrapper)
 
 
+def wrap_after_batch(patches: Patches, trainer: Trainer, wrapper: Callable[..., Any]) -> None:
+    """Wrap what follows each training batch, which includes any validation that is due."""
+    patches.wrap(trainer.fit_loop.epoch_loop, "on_advance_end", wrapper)
+
+
 def logger_step(trainer: Trainer) -> int | None:
     """The step under which Lightning hands the current batch's metrics to the loggers; None while it accumulates."""
     loop = trainer.fit_loop.epoch_loop
