@@ -20,10 +20,13 @@ def checksums(tensors: Sequence[torch.Tensor]) -> list[tuple[int, ...]]:
     drawn = torch.empty(_CHUNK, dtype=torch.int64, device="cpu")
     drawn.random_(-(2**63), None, generator=torch.Generator().manual_seed(0))
     factors = {device: drawn.to(device) | 1 for device in {tensor.device for tensor in tensors}}
-    sums = [
-        [(chunk * factors[tensor.device][: len(chunk)]).sum().to(home) for chunk in _words(tensor).split(_CHUNK)]
-        for tensor in tensors
-    ]
+    scratch = {device: torch.empty_like(factor) for device, factor in factors.items()}
+
+    def checksum(chunk: torch.Tensor) -> torch.Tensor:
+        wide = scratch[chunk.device][: len(chunk)].copy_(chunk)
+        return wide.mul_(factors[chunk.device][: len(chunk)]).sum().to(home)
+
+    sums = [[checksum(chunk) for chunk in _words(tensor).split(_CHUNK)] for tensor in tensors]
     values = iter(torch.stack([value for chunks in sums for value in chunks]).tolist())  # the one wait for the device
     return [tuple(next(values) for _ in chunks) for chunks in sums]
 
