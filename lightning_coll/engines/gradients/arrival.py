@@ -16,6 +16,8 @@ def arrival_order(params: Sequence[Tensor], loss: Tensor | None) -> list[int]:
     seen = set(stack)
     while stack:
         node = stack.pop()
+        if type(node).__name__ == "CheckpointFunctionBackward":  # reentrant: it hides the layers inside it
+            return list(reversed(range(len(params))))
         age = node._sequence_nr()
         for child, _ in node.next_functions:
             if type(child).__name__ == "AccumulateGrad":
