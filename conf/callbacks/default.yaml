@@ -3,4 +3,5 @@ defaults:
   - rank_logging
   - checkpoint
   - replica_check
+  - non_finite_guard
   - comm_stats

@@ -3,13 +3,14 @@
 from lightning.pytorch import Callback
 
 from lightning_coll.callbacks.comm_stats import CommStats
+from lightning_coll.callbacks.non_finite_guard import NonFiniteGuard
 from lightning_coll.callbacks.rank_logging import RankLogging
 from lightning_coll.callbacks.rank_zero_checkpoint import RankZeroCheckpoint
 from lightning_coll.callbacks.replica_check import ReplicaCheck
 
-__all__ = ["CommStats", "RankLogging", "RankZeroCheckpoint", "ReplicaCheck", "default_callbacks"]
+__all__ = ["CommStats", "NonFiniteGuard", "RankLogging", "RankZeroCheckpoint", "ReplicaCheck", "default_callbacks"]
 
 
 def default_callbacks() -> list[Callback]:
     """A new list with one of each callback, at its defaults."""
-    return [RankLogging(), ReplicaCheck(), CommStats(), RankZeroCheckpoint()]
+    return [RankLogging(), ReplicaCheck(), NonFiniteGuard(), CommStats(), RankZeroCheckpoint()]

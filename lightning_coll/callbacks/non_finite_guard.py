@@ -1,0 +1,162 @@
+"""Names the rank and parameter where a NaN or inf first arose, and stops or skips the step."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_coll.callbacks.arguments import read_argument
+from lightning_coll.engines.gradients.replicas import SharedBuffers, writable
+from lightning_coll.errors import ConfigError, NonFiniteError
+from lightning_coll.local.finite_log import FiniteLog
+from lightning_coll.local.logs import get_logger
+from lightning_coll.strategy import readers
+from lightning_coll.strategy.coll_strategy import CollStrategy
+
+log = get_logger(__name__)
+
+_LOSS = ""  # no parameter has this name
+# A scaler halves its scale at each overflow. After this many in a row, the scale is not the cause.
+_OVERFLOWS_IN_A_ROW = 30
+_RANKS_SHOWN = 4
+
+
+class NonFiniteGuard(Callback):
+    """Look at each rank's loss and gradients before they are averaged, which would hide where a NaN came from.
+
+    Args:
+        action: ``"stop"`` raises ``NonFiniteError`` on every rank. ``"skip"`` leaves out that optimizer step on every
+            rank, at the price of one wait for the GPU per step.
+        max_skips: How many steps of the run may be skipped before it stops after all.
+    """
+
+    def __init__(self, *, action: str = "stop", max_skips: int = 10) -> None:
+        self.action: str = read_argument(self, "action", action, readers.one_of("stop", "skip"))
+        self.max_skips: int = read_argument(self, "max_skips", max_skips, readers.index)
+        self.skipped = 0
+        self._hooks: dict[Tensor, Any] = {}
+        self._reset()
+
+    def _reset(self) -> None:
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
+        self._log = FiniteLog()
+        self._unhooked: dict[Tensor, str] = {}
+        self._finding: tuple[int, str] | None = None
+        self._overflows = (-1, 0)
+        self._buffers: SharedBuffers | None = None
+        self._clean_buffers: dict[str, Tensor] | None = None
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if not isinstance(trainer.strategy, CollStrategy):
+            raise ConfigError(
+                f"NonFiniteGuard cannot see or skip the steps of {type(trainer.strategy).__name__}. "
+                "Use strategy='coll', or remove the callback."
+            )
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        strategy = _strategy(trainer)
+        self._reset()
+        self._unhooked = {param: name for name, param in pl_module.named_parameters()}
+        self._buffers = SharedBuffers(pl_module) if self.action == "skip" else None
+        strategy.patches.wrap(strategy, "pre_backward", self._note_loss)  # on_before_backward gets it scaled
+        strategy.gradients.vetoes.append(lambda _: self._judge(strategy, may_skip=self.action == "skip"))
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        for param in [param for param in self._unhooked if param.requires_grad]:  # a frozen one takes no hook
+            self._hooks[param] = param.register_hook(partial(self._log.note, self._unhooked.pop(param)))
+        if self._buffers is not None and self._clean_buffers is None:
+            self._clean_buffers = {name: writable(b).clone() for name, b in self._buffers.named().items()}
+
+    @override
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._log.send(trainer.global_step)
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        strategy = _strategy(trainer)
+        self._read(strategy, wait=True)
+        self._judge(strategy, may_skip=False)
+        self._reset()
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._reset()
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return {"skipped": self.skipped} if self.skipped else {}
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.skipped = state_dict["skipped"]
+
+    def _note_loss(self, pre_backward: Callable[[Tensor], None], loss: Tensor) -> None:
+        self._log.note(_LOSS, loss)
+        pre_backward(loss)
+
+    def _judge(self, strategy: CollStrategy, may_skip: bool) -> bool:
+        """Agree on whether any rank has found something; return whether to skip the step."""
+        trainer = strategy.gradients.trainer
+        self._log.send(trainer.global_step)
+        self._read(strategy, wait=may_skip)
+        clean_buffers, self._clean_buffers = self._clean_buffers, None
+        if not strategy.control.vote("NonFiniteGuard", [self._finding is not None])[0]:
+            return False
+        report = self._report(strategy)
+        if not may_skip or self.skipped >= self.max_skips:
+            advice = "use action='skip'" if self.action == "stop" else f"raise max_skips, now {self.max_skips}"
+            raise NonFiniteError(
+                f"{report}\nCheck that rank's batch and the learning rate; Trainer(detect_anomaly=True) names the "
+                f"operation. To leave out such steps, {advice}."
+            )
+        self.skipped += 1
+        if strategy.is_global_zero:
+            log.warning("%s\nAll ranks skip this step (%d of at most %d).", report, self.skipped, self.max_skips)
+        trainer.lightning_module.zero_grad()
+        if self._buffers is not None and clean_buffers is not None:  # the batch has reached BatchNorm's statistics
+            for name, buffer in self._buffers.named().items():
+                if name in clean_buffers and clean_buffers[name].shape == writable(buffer).shape:
+                    writable(buffer).copy_(clean_buffers[name])
+        return True
+
+    def _read(self, strategy: CollStrategy, wait: bool) -> None:
+        scaler = strategy.gradients.scaler
+        for step, bad in self._log.read(wait):
+            names = [name for name in bad if name != _LOSS]
+            if bad and _LOSS not in bad and scaler is not None and scaler.is_enabled():
+                last, count = self._overflows
+                self._overflows = step, count + step - last if step - last <= 1 else 1
+                if self._overflows[1] < _OVERFLOWS_IN_A_ROW:
+                    continue
+            if bad and self._finding is None:
+                places = ["the loss"] * (_LOSS in bad) + [f"the gradient of {name!r}" for name in names[:1]]
+                self._finding = step, ", then ".join(places) + (f" and {len(names) - 1} more" if names[1:] else "")
+
+    def _report(self, strategy: CollStrategy) -> str:
+        # A GPU answers late, and a rank that merely caught the NaN from the average may have answered first.
+        self._read(strategy, wait=True)
+        findings, self._finding = strategy.control.gather("NonFiniteGuard's report", self._finding), None
+        step = min(finding[0] for finding in findings if finding)
+        lines = [
+            f"  rank {rank}: {finding[1]}" for rank, finding in enumerate(findings) if finding and finding[0] == step
+        ]
+        if lines[_RANKS_SHOWN:]:
+            lines[_RANKS_SHOWN:] = [f"  and {len(lines) - _RANKS_SHOWN} more ranks"]
+        module = strategy.gradients.module
+        if step == module.global_step:  # no update has come since
+            spoiled = (name for name, param in module.named_parameters() if not torch.isfinite(param).all())
+            lines += [f"  Parameter {name!r} itself was not finite before this step." for name in list(spoiled)[:1]]
+        return "\n".join([f"A NaN or inf first arose at step {step}, in:", *lines])
+
+
+def _strategy(trainer: Trainer) -> CollStrategy:
+    assert isinstance(trainer.strategy, CollStrategy)
+    return trainer.strategy
