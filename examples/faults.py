@@ -4,7 +4,7 @@
     python examples/faults.py stuck --hang-timeout 90
     python examples/faults.py --help
 
-Every fault but `none` and `long_work` ends with a non-zero exit code.
+`none`, `log_on_rank_zero` and `long_work` run to the end. The others end with a non-zero exit code.
 """
 
 import argparse
@@ -23,9 +23,10 @@ from lightning_coll import CollStrategy, collectives, ranks
 FAULTS = {
     "none": "a healthy run",
     "save_on_rank_zero": "only rank 0 calls trainer.save_checkpoint",
-    "log_on_rank_zero": "only rank 0 calls self.log(sync_dist=True)",
+    "log_on_rank_zero": "only rank 0 calls self.log(sync_dist=True); this completes correctly",
     "barrier_on_rank_zero": "only rank 0 calls a barrier",
     "gather_on_rank_zero": "only rank 0 calls self.all_gather",
+    "deadlock": "only rank 0 calls a barrier of a named group",
     "shapes": "ranks reduce tensors of different shapes",
     "stuck": "rank 1 never returns from training_step",
     "stuck_loader": "rank 1's dataset never returns a sample",
@@ -73,6 +74,7 @@ class Faulty(pl.LightningModule):
         return loss
 
     def provoke(self, loss: torch.Tensor) -> None:
+        time.sleep(self.pause_s())
         match self.fault, self.global_rank:
             case "save_on_rank_zero", 0:
                 self.trainer.save_checkpoint(os.path.join(self.trainer.default_root_dir, "faulty.ckpt"))
@@ -82,6 +84,8 @@ class Faulty(pl.LightningModule):
                 self.trainer.strategy.barrier()
             case "gather_on_rank_zero", 0:
                 self.all_gather(loss)
+            case "deadlock", 0:
+                collectives.barrier(group="pair")
             case "shapes", rank:
                 collectives.all_reduce(torch.ones(4 + rank, device=self.device))
             case "stuck", 1:
@@ -89,14 +93,11 @@ class Faulty(pl.LightningModule):
             case "raw_barrier", 1:
                 dist.barrier(self.spare_group)
             case "frozen", 1:
-                time.sleep(2)  # long enough for a beat to record this place
                 os.kill(os.getpid(), signal.SIGSTOP)
             case "gil", 1:
-                time.sleep(2)
                 while True:
                     ctypes.PyDLL(None).sleep(10**6)  # a PyDLL call keeps the GIL, as some extensions do
             case ("killed", 1) | ("rank_zero_killed", 0):
-                time.sleep(2)
                 os.kill(os.getpid(), signal.SIGKILL)
             case "exception", 1:
                 raise ValueError("this batch is malformed")
@@ -105,16 +106,22 @@ class Faulty(pl.LightningModule):
                 with self.trainer.strategy.long_work(2 * seconds):
                     time.sleep(seconds)
 
+    def pause_s(self) -> float:
+        """Steps this small all fit between two heartbeats. A pause lets one record the place."""
+        return 1.0 if self.fault in ("frozen", "gil", "killed", "rank_zero_killed") else 0.0
+
     def setup(self, stage: str) -> None:
         if self.fault == "raw_barrier":
             self.spare_group = dist.new_group(backend="gloo")
+        if self.fault == "deadlock":
+            collectives.groups.create("pair", [0, 1])
 
 
 def main() -> None:
     listing = "\n".join(f"  {name:22}{text}" for name, text in FAULTS.items())
     parser = argparse.ArgumentParser(epilog=f"faults:\n{listing}", formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("fault", choices=FAULTS, metavar="fault")
-    parser.add_argument("--devices", type=int, default=2, help="ranks to start, at least 2 (default: 2)")
+    parser.add_argument("--devices", type=int, default=3, help="ranks to start, at least 2 (default: 3)")
     parser.add_argument("--accelerator", default="cpu", help="cpu or cuda (default: cpu)")
     parser.add_argument("--hang-timeout", type=float, default=10, help="hang_timeout_s (default here: 10)")
     parser.add_argument("--folder", default="outputs/faults", help="where the report goes (default: outputs/faults)")

@@ -13,8 +13,9 @@ from torch.utils.data import DataLoader
 
 from lightning_coll.engines.watchdog import processes
 from lightning_coll.engines.watchdog.link import current_link
+from lightning_coll.engines.watchdog.processes import wait_until
 from lightning_coll.engines.watchdog.timing import TIMING
-from tests.harness import launch, make_trainer
+from tests.harness import launch, make_trainer, run_ranks
 
 FAULTY_STEP = 2
 QUICK = {"beat_s": 0.1, "confirm_s": 0.6, "takeover_s": 1.0, "silent_s": 2.0, "parting_s": 0.6}
@@ -70,9 +71,30 @@ def fit(fault=None, strategy=None, timing=None, apart=False, dataset=None, worke
     return trainer
 
 
-def be_seen():
-    """Return once the other ranks can read this place in a beat."""
-    current_link().beat_now()
+def strike(module, victim, action):
+    """Every rank calls this. Once all have read the victim's place in a beat, the victim runs ``action``."""
+    beat_now, posted = current_link().beat_now, Path("posted")
+    if module.global_rank != victim:
+        wait_until(posted.exists, 100)
+        return beat_now() or beat_now() or Path(f"{module.global_rank}.read").touch()
+    readers = [Path(f"{rank}.read").exists for rank in range(module.trainer.world_size) if rank != victim]
+    beat_now() or posted.touch() or [wait_until(has_read, 100) for has_read in readers], action()
+
+
+def side_by_side(*cases):
+    """Like ``parametrize``, but the cases run at once, each in a folder of its own: they mostly wait."""
+
+    def decorate(check):
+        def run_case():
+            index = os.environ["RANK"]
+            os.mkdir(index)
+            os.chdir(index)
+            print("case", cases[int(index)])
+            check(*cases[int(index)])
+
+        return lambda: run_ranks(run_case, len(cases)) and None
+
+    return decorate
 
 
 def line_of(function, text):
@@ -94,6 +116,9 @@ def assert_all_end(pids):
     for pid in left:
         os.kill(pid, signal.SIGKILL)
     assert not left, "processes were left running"
+
+
+STRIKE = line_of(strike, "action()")
 
 
 class Ending:

@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from ctypes import PyDLL
+from datetime import timedelta
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -13,10 +14,11 @@ import pytest
 import torch
 
 from lightning_coll import CollStrategy, ConfigError
+from lightning_coll.engines.watchdog.long_work import set_backend_timeouts
+from lightning_coll.engines.watchdog.processes import wait_until
 from lightning_coll.engines.watchdog.timing import TIMING
-from lightning_coll.strategy.parts import supervision
 from tests.harness import make_trainer
-from tests.watchdog.drill import Ending, Scripted, fit, hurry, loader, separate_hosts
+from tests.watchdog.drill import Ending, Scripted, fit, hurry, loader, separate_hosts, side_by_side
 
 
 def watchdog_threads():
@@ -82,7 +84,7 @@ class SlowTail(pl.Callback):
         time.sleep(1.5)
 
 
-@pytest.mark.parametrize(("slow_rank", "hold_gil", "apart"), [(0, False, False), (1, False, True), (1, True, False)])
+@side_by_side((0, False, False), (1, False, True), (1, True, False))
 def test_a_rank_that_finishes_first_is_not_taken_for_dead(slow_rank, hold_gil, apart):
     timing = {"farewell_s": 1.0} if hold_gil else {}  # so that the slow rank misses rank 0's last beat
     ending = Ending(2, lambda: fit(timing=timing, apart=apart, callbacks=[SlowTail(slow_rank, hold_gil)]) and None)
@@ -93,11 +95,14 @@ def test_a_rank_that_finishes_first_is_not_taken_for_dead(slow_rank, hold_gil, a
 
 
 class Slow(Scripted):
-    """Each piece of slow work outlasts the timeout on rank 0, while rank 1 waits."""
+    """Each piece of slow work on rank 0 would be reported, while rank 1 waits."""
 
     def dawdle(self):
         if self.global_rank == 0:
-            time.sleep(2.5)
+            time.sleep(1.5)
+            TIMING.report_s = 1.2  # not all the time: on a busy machine, any step may take that long
+            time.sleep(0.4)
+            TIMING.report_s = 60
 
     def training_step(self, batch, batch_idx):
         if self.global_step == 1:
@@ -114,19 +119,31 @@ class Slow(Scripted):
 
 
 def slow_work():
-    hurry(report_s=1.5)
+    hurry()
     separate_hosts()
     trainer = make_trainer({"hang_timeout_s": 600}, max_steps=5)
     module = Slow()
     trainer.fit(module, loader())
-    with trainer.strategy.long_work(600):
-        module.dawdle()
-    trainer.test(module, loader(), verbose=False)
 
 
 def test_a_slow_compile_checkpoint_or_announced_work_raises_no_alarm():
     Ending(2, slow_work).assert_healthy()
     assert Path("slow.ckpt").exists()
+
+
+@side_by_side([600], [0])
+def test_long_work_between_two_runs_is_heard_of(seconds):
+    def run():
+        trainer = fit()
+        TIMING.report_s = 2.5
+        if trainer.global_rank == 0:
+            with trainer.strategy.long_work(seconds):
+                wait_until(lambda: any(Path().glob("watchdog-*")), 3.5 if seconds else 100)
+        trainer.test(Scripted(), loader(), verbose=False)
+
+    ending = Ending(2, run)
+    assert ending.codes == [0, 0]
+    assert ("Rank 0 did not arrive: outside this run" in ending.console) == (seconds == 0)
 
 
 def test_the_backends_own_timeout_does_not_cut_long_work_short():
@@ -136,7 +153,7 @@ def test_the_backends_own_timeout_does_not_cut_long_work_short():
 
     class Impatient(pl.Callback):
         def setup(self, trainer, module, stage):
-            supervision.long_work.set_backend_timeouts(supervision.timedelta(seconds=3))
+            set_backend_timeouts(timedelta(seconds=3))
 
     Ending(2, lambda: fit(work, callbacks=[Impatient()]) and None).assert_healthy()
 

@@ -68,8 +68,9 @@ class Notice(_Message):
     fatal: bool = False
     headline: str = ""
     path: str = ""
+    silent: str = ""
     unreachable: str = ""
-    """Ranks that will not read this, and must be ended by a neighbour."""
+    """Ranks that will not read this, and must be ended by a neighbour: the silent, and the blamed outside a run."""
     failed: str = ""
 
 

@@ -51,19 +51,22 @@ class Process(NamedTuple):
         except OSError as error:  # running out of descriptors says nothing about it
             return isinstance(error, FileNotFoundError | ProcessLookupError)
 
-    def end(self) -> None:
-        """End a rank that cannot end itself. One that holds the GIL prints its stack first."""
+    def show_stack(self) -> None:
+        """Make it print its stack, which works even while it holds the GIL."""
         with suppress(OSError):
             if self.shows_stack and self.alive_here():
                 os.kill(self.pid, _SHOW_STACK)
                 time.sleep(0.2)
+
+    def kill(self) -> None:
+        with suppress(OSError):
             if self.alive_here():
                 os.kill(self.pid, signal.SIGKILL)
 
 
 @contextmanager
 def showing_stack_on_request() -> Iterator[None]:
-    """Let ``Process.end`` get a stack without the GIL. Forked loader workers inherit this."""
+    """Let ``Process.show_stack`` get a stack without the GIL. Forked loader workers inherit this."""
     if not _signal_is_free():
         yield
         return

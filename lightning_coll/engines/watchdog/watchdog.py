@@ -127,6 +127,7 @@ class Watchdog:
             fatal=verdict.fatal,
             headline=verdict.headline,
             path=str(self._folder() / f"watchdog-{link.job}-{name}.txt"),
+            silent=pack_ranks(tuple(scene.silent)),
             unreachable=pack_ranks(tuple(scene.silent | (scene.in_state(State.OUTSIDE) & set(verdict.blamed)))),
             failed=pack_ranks(tuple(scene.in_state(State.FAILED))),
         )
@@ -155,6 +156,7 @@ class Watchdog:
             Attempt(lambda: _append(path, text)).finished(TIMING.parting_s)
             if notice.fatal and news is None:
                 time.sleep(TIMING.parting_s)  # a launcher may end the others as soon as this rank exits
+        self._show_silent(notice)
         if notice.fatal:
             self._end(notice)
 
@@ -162,6 +164,7 @@ class Watchdog:
         self._begin(notice)
         own = self._own_stacks()
         self._lookout.ask(lambda: self._link.board.post_stacks(notice, own), TIMING.parting_s)
+        self._show_silent(notice)
         if notice.fatal:
             time.sleep(TIMING.parting_s)  # a launcher may end the judge as soon as this rank exits
             self._end(notice)
@@ -171,6 +174,14 @@ class Watchdog:
         self._reported_at = self._sampler.progress
         if notice.fatal:
             processes.exit_at_the_latest(TIMING.cleanup_s)
+
+    def _show_silent(self, notice: Notice) -> None:
+        """A last beat may be half a second old. The first rank on the host that can asks for the present place."""
+        link, silent = self._link, unpack_ranks(notice.silent)
+        if all(rank in silent or rank > link.rank for rank in link.neighbours):
+            for rank in sorted(silent.intersection(link.neighbours))[:2]:
+                processes.say(f"{report.PREFIX} If rank {rank} holds the GIL, its stack follows.")
+                link.processes[rank].show_stack()
 
     def _own_stacks(self) -> str:
         recorder = Attempt(stacks.flight_records)
@@ -199,8 +210,10 @@ class Watchdog:
         if link.size <= _CHATTY_SIZE or first_on_host:
             processes.say(f"{report.PREFIX} Rank {link.rank} stops. {notice.headline}")
         _record(f"Rank {link.rank} stops. {notice.headline} See {notice.path}")
-        for rank in unpack_ranks(notice.unreachable) - {link.rank}:
-            link.processes[rank].end()
+        unreachable = unpack_ranks(notice.unreachable).intersection(link.neighbours)
+        time.sleep(TIMING.parting_s / 3 * bool(unreachable))  # a neighbour may still be asking for their stacks
+        for rank in unreachable:
+            link.processes[rank].kill()
         if not (self._last and self._last.state == State.FAILED):
             # The rank with the exception goes first, so that a launcher shows its error and not our exit code.
             failed = [link.processes[rank] for rank in unpack_ranks(notice.failed)]
