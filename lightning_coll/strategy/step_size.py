@@ -66,7 +66,7 @@ def convert_units(trainer: Trainer, patches: Patches, size: int) -> None:
         patches.set(trainer, "limit_train_batches", steps * size // trainer.world_size)
         return
     for name in ("limit_train_batches", "val_check_interval"):
-        count = getattr(trainer, name)
+        count = getattr(trainer, name, None)  # absent if it is a time
         if not isinstance(count, int) or count == 0:
             continue
         if count % size:

@@ -11,7 +11,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Sampl
 
 from lightning_coll.engines.data.order import Order, Plan
 from lightning_coll.errors import ConfigError
-from tests.data.kit import Buckets, Model, Samples, Stream, fit, logged, rank, shuffled, with_text
+from tests.data.kit import Buckets, Model, Samples, Stream, Validated, fit, logged, rank, shuffled, with_text
 from tests.harness import run_ranks
 
 
@@ -168,3 +168,17 @@ def test_the_trainers_loader_can_be_read_during_training_and_fit_can_be_called_a
         assert len(list(loader)) == 4
 
     run_ranks(run, 2)
+
+
+def test_ranks_validate_after_the_same_batch_whatever_their_clocks_say():
+    class Late(Validated):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if rank() == 1 and batch_idx == 1:
+                self.trainer._last_val_time -= 7200
+
+    def run():
+        model = Late()
+        fit(model, max_epochs=1, val_check_interval={"hours": 1})
+        return model.validations
+
+    assert run_ranks(run, 2) == [1, 1]

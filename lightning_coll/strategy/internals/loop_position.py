@@ -37,6 +37,9 @@ class Listener(Protocol):
     def on_window_end(self) -> None:
         """``position`` has moved to the end of the present batch."""
 
+    def on_batches_end(self, whole: bool) -> None:
+        """The epoch's end hooks are next, even if ``max_steps`` or ``should_stop`` has kept it from being whole."""
+
     def stepped_by_hand(self) -> bool:
         """Under manual optimization: whether an optimizer has stepped since ``position``."""
 
@@ -48,7 +51,8 @@ class LoopFollower:
         self._trainer, self._listener = trainer, listener
         self._fit = fit = trainer.fit_loop
         self._epoch = epoch = fit.epoch_loop
-        self._resuming = False
+        self._resuming = False  # from loading until the first epoch starts
+        self._mid_epoch = False  # from there until the batches of an epoch that was under way go on
         self._start_epoch_here()
         patches.wrap(fit, "load_state_dict", self._load)
         patches.wrap(fit, "run", self._run)
@@ -60,7 +64,9 @@ class LoopFollower:
         patches.wrap(epoch, "update_lr_schedulers", self._after_schedulers)
         patches.wrap(epoch, "_should_check_val_fx", self._validation_is_due)
         patches.wrap(epoch.val_loop, "_on_evaluation_end", self._end_validation)
+        patches.wrap(epoch, "run", self._run_batches)
         patches.wrap(fit, "on_advance_end", self._end_epoch)
+        patches.wrap(trainer.profiler, "profile", self._on_hook)
 
     @property
     def _at(self) -> Position:
@@ -117,23 +123,30 @@ class LoopFollower:
 
     def _start_epoch(self, original: Callable[[], None]) -> None:
         if self._resuming:
-            self._listener.on_first_epoch()
-            self._set_counters()
-            self._resuming = self._at.stage == WITHIN
+            self._hand_over()
         else:
             self._start_epoch_here()
         original()
         self._move(stage=WITHIN)
+        if self._resuming:  # a start hook has run the learning-rate finder, which ends by loading a checkpoint
+            self._hand_over()
+
+    def _hand_over(self) -> None:
+        self._listener.on_first_epoch()
+        self._set_counters()
+        self._resuming, self._mid_epoch = False, self._at.stage == WITHIN
 
     def _reset_counters(self, original: Callable[[], None]) -> None:
-        if not self._resuming:
+        if not self._mid_epoch:
             original()
 
     def _start_batches(self, original: Callable[[Any], None], fetcher: Any) -> None:
         original(fetcher)
-        resuming, self._resuming = self._resuming, False
-        if not resuming:
+        mid_epoch, self._mid_epoch = self._mid_epoch, False
+        if not mid_epoch:
             return
+        if (bar := self._trainer.progress_bar_callback) is not None and self._fit.restarted_mid_epoch:
+            bar.on_train_epoch_start(self._trainer, self._trainer.lightning_module)  # else it shows no epoch or total
         if not self._at.last and self._at.done and (fetcher.done or self._at.done >= self._fit.max_batches):
             # What was left of the epoch makes no batch on this world size, so the last one done was the last.
             done = min(self._at.done, self._fit.max_batches)
@@ -184,15 +197,26 @@ class LoopFollower:
             self._move(validated=batches_begun(self._trainer))
         original(*args, **kwargs)
 
+    def _run_batches(self, original: Callable[[Any], None], fetcher: Any) -> None:
+        original(fetcher)
+        self._listener.on_batches_end(epoch_is_whole(self._trainer))
+
     def _end_epoch(self, original: Callable[[], None]) -> None:
-        whole = epoch_is_whole(self._trainer)
-        if whole:
+        if epoch_is_whole(self._trainer):
             total, step = self._epoch.batch_progress.total.ready, self._epoch._batches_that_stepped
-            self._move(stage=AFTER, last=self._epoch._num_ready_batches_reached(), total=total, logger_step=step)
+            last = self._epoch._num_ready_batches_reached()  # False if the data ended before its length
+            self._move(stage=WITHIN if last else AFTER, last=last, unfinished=False, total=total, logger_step=step)
             self._listener.on_window_end()
         original()
-        if whole:
+        if self._at.stage == AFTER:
             self._listener.position = self._at.next_epoch()
+
+    def _on_hook(self, original: Callable[[str], Any], action_name: str) -> Any:
+        # Plain callbacks come before the module here. If one of them saves, the resumed run owes the module its hook.
+        is_end = action_name.startswith("[LightningModule]") and action_name.endswith(".on_train_epoch_end")
+        if is_end and self._at.last:
+            self._move(stage=AFTER)
+        return original(action_name)
 
 
 def fit_loop_state(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
@@ -234,4 +258,4 @@ def saved_loader_states(state: dict[str, Any]) -> list[Any]:
 
 def metrics_so_far(trainer: Trainer, alone: bool) -> dict[str, Tensor]:
     """``callback_metrics``. Bringing them up to date may take a collective, which a rank that is ``alone`` cannot."""
-    return trainer._logger_connector._callback_metrics if alone else trainer.callback_metrics
+    return trainer.callback_metrics if trainer.training and not alone else trainer._logger_connector._callback_metrics

@@ -111,11 +111,21 @@ def mark_streams(trainer: Trainer, patches: Patches, begin: Callable[[str], None
     patches.wrap(trainer.precision_plugin, "_after_closure", before("update"))
 
 
+def agree_on_timed_validation(trainer: Trainer, patches: Patches) -> None:
+    """With a time as ``val_check_interval``, each rank would go by its own clock and validate after another batch."""
+
+    def is_due(original: Callable[[Any], bool], fetcher: Any) -> bool:
+        return trainer.strategy.reduce_boolean_decision(original(fetcher), all=False)
+
+    if trainer._val_check_time_interval is not None:
+        patches.wrap(trainer.fit_loop.epoch_loop, "_should_check_val_fx", is_due)
+
+
 def set_epoch_length(trainer: Trainer, length: int | None, unit: int) -> None:
     """Tell the loop this epoch's length. A fraction of it in ``val_check_interval`` is rounded down to ``unit``s."""
     trainer.fit_loop.max_batches = math.inf if length is None else length
-    interval = trainer.val_check_interval
-    if length and isinstance(interval, float) and trainer._val_check_time_interval is None:
+    interval = getattr(trainer, "val_check_interval", None)  # absent if it is a time
+    if length and isinstance(interval, float):
         trainer.val_check_batch = max(1, int(length // unit * interval)) * unit
 
 

@@ -1,9 +1,11 @@
 """The position in the run: saved with each checkpoint and restored exactly."""
 
+import copy
 import os
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
+from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -12,9 +14,11 @@ from typing_extensions import override
 
 from lightning_coll.engines.data.feed import Feed, States
 from lightning_coll.engines.data.position import WITHIN, Position, carry_over, shares_of
+from lightning_coll.engines.data.switches import read_switches, set_switches
 from lightning_coll.engines.data.window_buffers import WindowBuffers, put_back
 from lightning_coll.local.logs import get_logger
 from lightning_coll.strategy.internals import loop_position as lightning
+from lightning_coll.strategy.internals.epoch_totals import EpochTotals, Totals
 from lightning_coll.strategy.parts.part import STATE_KEY, Part
 from lightning_coll.strategy.step_size import restore_accumulation
 
@@ -35,6 +39,11 @@ class Resume(Part):
         self._loaded: dict[str, Any] | None = None
         """The saved record, from loading until the first epoch starts."""
         self._buffers: WindowBuffers | None = None
+        self._totals: EpochTotals | None = None
+        self._held_totals: Totals | None = None
+        """The totals at ``position``, once the live ones have moved on."""
+        self._held_schedule: dict[str, Any] | None = None
+        self._first_switches: dict[str, bool] = {}
         self._in_window = False
         self._window_step = -1
         self._step_hook: RemovableHandle | None = None
@@ -43,18 +52,25 @@ class Resume(Part):
     def after_process_group(self) -> None:
         if self.trainer.state.fn != TrainerFn.FITTING:
             return
-        self._loaded, self._buffers, self._in_window = None, None, False
+        self._loaded = self._buffers = self._held_totals = self._held_schedule = None
+        self._in_window = False
+        self._totals = EpochTotals(self.trainer, self.strategy.patches)
         lightning.LoopFollower(self.trainer, self.strategy.patches, self)
         if not self.trainer.lightning_module.automatic_optimization:  # global_step misses steps on bare optimizers
             self._step_hook = register_optimizer_step_post_hook(lambda *_: setattr(self, "_window_step", -1))
 
     @override
+    def after_setup(self) -> None:
+        if self.trainer.state.fn == TrainerFn.FITTING:
+            self._first_switches = read_switches(self.trainer.lightning_module)
+
+    @override
     def teardown(self) -> None:
         if self._step_hook is not None:
             self._step_hook.remove()
-        self._step_hook = None
         if not self._in_window:
             self._buffers = None
+        self._step_hook = self._totals = None
 
     # Following the loop
 
@@ -63,13 +79,31 @@ class Resume(Part):
         if self._buffers is None or self.position.done == 0:
             self._buffers = WindowBuffers(self.trainer.lightning_module)
         self._buffers.take()
+        self._held_totals = self._totals.read() if self._totals else None
         self._in_window, self._window_step = True, self.trainer.global_step
 
     def on_window_end(self) -> None:
         assert self.position is not None
-        self._in_window = False
+        self._in_window, self._held_totals = False, None
         if self.position.stage == WITHIN:
             self._feed.forget_before(self.position.taken)
+
+    def on_batches_end(self, whole: bool) -> None:
+        assert self._totals is not None
+        self._totals.flush()
+        self._held_totals = self._totals_at_position()  # the end hooks clear them, also if the epoch is cut short
+        if not whole:  # they may also step schedulers, which the resumed run does again at the epoch's real end
+            schedulers = [config.scheduler.state_dict() for config in self.trainer.lr_scheduler_configs]
+            groups = [
+                [{name: value for name, value in group.items() if name != "params"} for group in optimizer.param_groups]
+                for optimizer in self.trainer.optimizers
+            ]
+            self._held_schedule = copy.deepcopy({"schedulers": schedulers, "groups": groups})
+
+    def _totals_at_position(self) -> Totals:
+        if self._held_totals is None and self._totals is not None:
+            return self._totals.read()
+        return self._held_totals or {}
 
     def stepped_by_hand(self) -> bool:
         return self._window_step != self.trainer.global_step
@@ -90,23 +124,35 @@ class Resume(Part):
 
     def _record(self, at: Position) -> dict[str, Any]:
         strategy, data = self.strategy, self.strategy.training_data
-        states: list[States] = []
-        if data.feed is not None and data.feed.stateful:
-            own = data.feed.states(at.taken if at.stage == WITHIN and not at.last else None)
-            states = [own] if strategy.failing else strategy.control.gather("the loaders' states", own)
+        within = at.stage == WITHIN
+        own = {
+            "loaders": data.feed.states(at.taken if within and not at.last else None) if data.feed else [],
+            "totals": move_data_to_device(self._totals_at_position(), "cpu") if within else {},
+        }
         metrics = lightning.metrics_so_far(self.trainer, alone=strategy.failing)
         return {
             "seed": data.seed,
             "world": strategy.world_size,
             "loaders_epoch": data.loaders_epoch,
             "shares": shares_of(data.feed.sources) if data.feed is not None else None,
-            "loader_states": states,
+            "ranks": [own] if strategy.failing else strategy.control.gather("the ranks' places in the data", own),
+            "switches": self._changed_switches(),
+            "schedule": self._held_schedule,
             "buffers": self._buffers.changed() if self._buffers is not None and self._in_window else {},
             "metrics": {
                 str(name): value.detach().to("cpu", copy=True)
                 for name, value in metrics.items()
                 if type(value) is Tensor
             },
+        }
+
+    def _changed_switches(self) -> dict[str, bool]:
+        module = self.trainer.lightning_module
+        toggled = self._in_window and not module.automatic_optimization  # toggle_optimizer freezes for a moment
+        return {
+            key: value
+            for key, value in read_switches(module).items()
+            if value != self._first_switches.get(key, value) and (value or not toggled)
         }
 
     # Resuming
@@ -116,7 +162,12 @@ class Resume(Part):
         # Anyone may load a checkpoint. It is being resumed only if the loop gets its state, so ours travels in that.
         fitting = self.strategy.lightning_module is not None and self.trainer.state.fn == TrainerFn.FITTING
         if fitting and (state := lightning.fit_loop_state(checkpoint)) is not None:
-            state[STATE_KEY] = checkpoint.get(STATE_KEY, {}).get(_NAME)
+            state[STATE_KEY] = record = checkpoint.get(STATE_KEY, {}).get(_NAME)
+            if record and (schedule := record.get("schedule")):
+                checkpoint["lr_schedulers"] = schedule["schedulers"]
+                for saved, groups in zip(checkpoint.get("optimizer_states", ()), schedule["groups"], strict=False):
+                    for group, earlier in zip(saved["param_groups"], groups, strict=False):
+                        group.update(earlier)
 
     def on_loops_loaded(self, state: dict[str, Any]) -> bool:
         if STATE_KEY not in state:
@@ -126,6 +177,7 @@ class Resume(Part):
         self._loaded = record = state[STATE_KEY] or self._guess_record(state)
         self.position, self._in_window = Position(**record["position"]), False
         put_back(self.trainer.lightning_module, record["buffers"])
+        set_switches(self.trainer.lightning_module, record.get("switches", {}))
         if self.options.seed not in (None, record["seed"]):
             self._warn(
                 f"The checkpoint was made with seed {record['seed']}, and CollStrategy(seed={self.options.seed}) "
@@ -158,7 +210,9 @@ class Resume(Part):
             "world": self.strategy.world_size,
             "loaders_epoch": 0,
             "shares": None,
-            "loader_states": [],
+            "ranks": [],
+            "switches": {},
+            "schedule": None,
             "stock_states": lightning.saved_loader_states(state) if self.strategy.world_size == 1 else [],
             "buffers": {},
             "metrics": {},
@@ -171,12 +225,15 @@ class Resume(Part):
     def on_first_epoch(self) -> None:
         record, at, feed, data = self._loaded, self.position, self._feed, self.strategy.training_data
         assert record is not None and at is not None
-        self._loaded = None
+        self._loaded = self._held_totals = self._held_schedule = None
         world, old_world = self.strategy.world_size, record["world"]
         at = replace(at, total=at.total * old_world // world)
         states = self._own_states(record)
         if at.stage == WITHIN:
             restore_accumulation(self.trainer, at.epoch)
+            totals = [rank["totals"] for rank in record.get("ranks", ())]
+            assert self._totals is not None
+            self._totals.resume(totals[self.strategy.global_rank :: world], len(totals) == old_world == world)
             if not at.last:
                 taken = self._carry_over(at, record)
                 if taken != at.taken:
@@ -203,7 +260,7 @@ class Resume(Part):
         return carry_over(at.taken, record["world"], old_shares, sources, window)
 
     def _own_states(self, record: dict[str, Any]) -> States:
-        sources, saved = self._feed.sources, record["loader_states"]
+        sources, saved = self._feed.sources, [rank["loaders"] for rank in record.get("ranks", ())]
         unknown: States = [None] * len(sources)
         if stock := list(record.get("stock_states", ())):
             if len(stock) != sum(source.saves_itself for source in sources):

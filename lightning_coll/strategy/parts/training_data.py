@@ -66,6 +66,7 @@ class TrainingData(Part):
         lightning.feed_the_loop(trainer, patches, self._before_loaders, self._make_feed)
         lightning.around_epochs(trainer, patches, self._open_feed, self._end_feed)
         lightning.mark_streams(trainer, patches, self._begin_stream)
+        lightning.agree_on_timed_validation(trainer, patches)
 
     @override
     def after_setup(self) -> None:
