@@ -87,6 +87,12 @@ def special_moments():
     with pytest.raises(SystemExit, match="143"):
         toy_trainer(At("on_validation_batch_start", 0, send(), [1]), limit_val_batches=3).validate(Toy())
 
+    model, predicted = Toy(), []
+    model.predict_step = lambda batch: predicted.append(batch) or batch
+    with pytest.raises(SystemExit, match="143"):  # one rank has long run out of batches
+        toy_trainer(At("on_predict_batch_end", 0, send(), [1])).predict(model, [0] * (1 + 5 * dist.get_rank()))
+    assert predicted == [0]
+
     weights_only = RankZeroCheckpoint("light", save_weights_only=True)
     stopped(weights_only, At("on_train_batch_start", 1, send()))
     assert "optimizer_states" in read("light/last.ckpt")

@@ -97,14 +97,14 @@ class Preemption(Part):
         patches.wrap(trainer.fit_loop, "on_advance_end", self._after_epoch)
         patches.wrap(trainer.fit_loop, "on_run_end", self._after_training)
         patches.wrap(trainer.fit_loop.epoch_loop.val_loop, "run", self._validate)
-        lightning.watch_evaluation(trainer, patches, self._before_evaluation_batch, self.end_of_batches)
+        lightning.watch_evaluation(trainer, patches, self._before_evaluation_batch, self._end_of_batches)
 
     def on_train_start(self) -> None:
         self._trained = False
         self._step = self.trainer.global_step
         self._at_boundary(ask=True)
 
-    def end_of_batches(self) -> None:
+    def _end_of_batches(self) -> None:
         """Wait until no rank has an evaluation batch left, answering the votes that the others make before theirs."""
         while self._vote_in_evaluation(busy=False):
             pass
@@ -123,7 +123,8 @@ class Preemption(Part):
 
     def _vote_in_evaluation(self, busy: bool) -> bool:
         control = self.strategy.control
-        (any_busy,) = control.vote("the next evaluation batch", [busy])
+        # Where ranks go in rounds, the round's own vote has carried the requests, and all end together.
+        any_busy = not self.strategy.evaluation.in_step and control.vote("the next evaluation batch", [busy])[0]
         if control.agreed_stop and not self._must_finish_validation():
             self._stop()
         return bool(any_busy)
