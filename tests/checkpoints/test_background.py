@@ -8,12 +8,12 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from torch.utils._pytree import tree_leaves
 
 from lightning_coll.callbacks.rank_zero_checkpoint import RankZeroCheckpoint
 from lightning_coll.engines.checkpoints import archive
-from lightning_coll.engines.checkpoints.snapshot import storage_addresses
 from lightning_coll.errors import ConfigError
-from tests.checkpoints.toy import At, Gate, Toy, assert_same, fit, names, read, weights
+from tests.checkpoints.toy import At, Gate, assert_same, fit, names, read, weights
 from tests.harness import launch, run_ranks
 
 
@@ -41,10 +41,10 @@ class Uploads(CSVLogger):
         self.uploaded.append(read(callback.best_model_path)["global_step"])
 
 
-def training_goes_on():
+def training_goes_on(grad_sync):
     gate, history = Gate(), History()
     saver = RankZeroCheckpoint("run", "{step}", every_n_train_steps=3, save_top_k=-1, save_last=True)
-    fit(history, saver, At("on_train_batch_start", 5, gate.open), max_steps=6)
+    fit(history, saver, At("on_train_batch_start", 5, gate.open), strategy={"grad_sync": grad_sync}, max_steps=6)
     assert history.files[5] == []
     assert names("run") == ["last.ckpt", "step=3.ckpt", "step=6.ckpt"], "fit returns only when all is on disk"
     for name, step in (("step=3", 3), ("step=6", 6), ("last", 6)):
@@ -54,8 +54,9 @@ def training_goes_on():
         assert checkpoint["optimizer_states"][0]["state"][0]["step"] == step
 
 
-def test_training_goes_on_and_the_file_holds_the_step_it_names(backend):
-    run_ranks(training_goes_on, 2, backend=backend)
+@pytest.mark.parametrize("grad_sync", ["all_reduce", "reduce_scatter"])
+def test_training_goes_on_and_the_file_holds_the_step_it_names(grad_sync, backend):
+    run_ranks(training_goes_on, 2, grad_sync, backend=backend)
 
 
 def in_order():
@@ -83,24 +84,26 @@ def test_removals_links_and_uploads_follow_the_commit():
     ]
 
 
-def with_a_slow_disk():
+def with_a_slow_disk(grad_sync):
     kept, save = [], archive.save
 
     def slow(checkpoint, path):
         time.sleep(0.05)
-        kept.append(checkpoint["state_dict"])  # so that no address is free to be used again
+        kept.append([checkpoint["state_dict"], checkpoint["optimizer_states"]])  # so no freed address comes again
         save(checkpoint, path)
 
     archive.save = slow
     history = History()
-    fit(history, RankZeroCheckpoint("run", "{step}", every_n_train_steps=1, save_top_k=-1, save_last=True), max_steps=8)
+    saver = RankZeroCheckpoint("run", "{step}", every_n_train_steps=1, save_top_k=-1, save_last=True)
+    fit(history, saver, strategy={"grad_sync": grad_sync}, max_steps=8)
     for step in range(1, 9):
         assert_same(read(f"run/step={step}.ckpt")["state_dict"], history.weights[step])
-    return len(kept), len(storage_addresses(kept))
+    return len(kept), len({one.data_ptr() for one in tree_leaves(kept) if torch.is_tensor(one) and one.numel() > 1})
 
 
-def test_saving_faster_than_the_disk_takes_one_snapshot_and_skips_no_file():
-    assert run_ranks(with_a_slow_disk, 2) == [(16, len(Toy().state_dict())), (0, 0)]
+@pytest.mark.parametrize("grad_sync", ["all_reduce"])
+def test_saving_faster_than_the_disk_takes_one_snapshot_and_skips_no_file(grad_sync):
+    assert run_ranks(with_a_slow_disk, 2, grad_sync) == [(16, 3 * 3), (0, 0)]  # three weights, with two moments each
 
 
 def beside_stock():

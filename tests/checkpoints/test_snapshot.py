@@ -63,6 +63,16 @@ def test_each_snapshot_reuses_the_memory_of_the_last_and_copies_are_not_copied()
     assert storage_addresses(second) == storage_addresses([first, gathered])
 
 
+def test_lent_memory_is_the_last_snapshots_and_never_shared_within_one():
+    snapshots, addresses = Snapshots(), []
+    for step in range(3):
+        lent = snapshots.lend((2, 3), (1, 2), torch.float32).fill_(step)
+        snapshot = snapshots.take([lent, torch.full((6,), -1.0)], storage_addresses(lent))
+        assert_same(snapshot, [torch.full((2, 3), float(step)), torch.full((6,), -1.0)])
+        addresses.append((storage_addresses(snapshot), snapshot))
+    assert addresses[0][0] == addresses[1][0] == addresses[2][0]
+
+
 def test_nan_counts_anywhere_and_infinity_in_parameters():
     module = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 2).half(), nn.LazyLinear(2))
     module[2].weight.data.fill_(60_000)

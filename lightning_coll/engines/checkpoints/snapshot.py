@@ -1,6 +1,7 @@
 """Point-in-time host copies of a checkpoint."""
 
 import io
+import math
 import pickle
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -81,7 +82,15 @@ class Snapshots:
     """Takes snapshots into the same memory each time, since fresh pages cost several times what the copy does."""
 
     def __init__(self) -> None:
-        self._buffers: list[Tensor] = []
+        self._spare: dict[tuple[torch.dtype, int], list[Tensor]] = defaultdict(list)
+        self._lent: list[Tensor] = []
+
+    def lend(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """A dense, unset tensor to fill for the next snapshot. This overwrites the previous one."""
+        same = self._spare[dtype, math.prod(shape)]
+        with torch.inference_mode(False):
+            self._lent.append(same.pop() if same else torch.empty(math.prod(shape), dtype=dtype, device="cpu"))
+            return self._lent[-1].as_strided(shape, strides)
 
     def take(self, value: Any, stable: Collection[int] | None = ()) -> Any:
         """Copy ``value`` to the host. This overwrites the previous snapshot.
@@ -101,19 +110,20 @@ class Snapshots:
 
     def release(self) -> None:
         """Stop reusing the memory. The last snapshot stays valid."""
-        self._buffers = []
+        self._spare.clear()
+        self._lent.clear()
 
     def _reserve(self, blocks: Sequence[Tensor]) -> list[Tensor]:
-        spare = defaultdict(list)
-        while self._buffers:
-            spare[self._buffers[-1].dtype, self._buffers[-1].numel()].append(self._buffers.pop())
-        found = [same.pop() if (same := spare[block.dtype, block.numel()]) else None for block in blocks]
-        spare.clear()  # before anything new is allocated
-        self._buffers = [
+        found = [same.pop() if (same := self._spare[block.dtype, block.numel()]) else None for block in blocks]
+        self._spare.clear()  # before anything new is allocated
+        buffers = [
             torch.empty(block.shape, dtype=block.dtype, device="cpu") if buffer is None else buffer
             for block, buffer in zip(blocks, found, strict=True)
         ]
-        return self._buffers
+        for buffer in (*buffers, *self._lent):
+            self._spare[buffer.dtype, buffer.numel()].append(buffer)
+        self._lent.clear()
+        return buffers
 
 
 def storage_addresses(value: Any) -> set[int]:

@@ -2,10 +2,11 @@
 
 import os
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO
@@ -109,6 +110,12 @@ class CheckpointFiles(Part):
 
         if self.strategy.is_global_zero:
             self._in_order(remove)
+
+    def host_tensor(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """Room to gather state into. For a background save it is the last snapshot's, which needs no fresh pages."""
+        if self._background and not self._pending:
+            return self._snapshots.lend(shape, strides, dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
 
     # What RankZeroCheckpoint and the stop use
 
