@@ -227,6 +227,12 @@ class Fetching(pl.LightningModule):
         self.log("mean", batch.float().mean(), sync_dist=True, batch_size=len(batch))
 
 
+def fetch_in_step():
+    results = make_trainer().validate(Fetching(), numbers(9), verbose=False)
+    with pytest.raises(RankMismatchError, match="it needs equal batch counts"):
+        make_trainer().validate(Fetching(), numbers(3, 1))
+    return results
+
+
 def test_a_step_that_fetches_its_own_batches():
-    results = run_ranks(lambda: make_trainer().validate(Fetching(), numbers(9), verbose=False), 2)
-    assert results == [[{"mean": 4.0}]] * 2
+    assert run_ranks(fetch_in_step, 2) == [[{"mean": 4.0}]] * 2

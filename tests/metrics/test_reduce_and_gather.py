@@ -1,5 +1,6 @@
 """``strategy.reduce`` and ``self.all_gather`` on real ranks."""
 
+import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
@@ -131,3 +132,38 @@ def test_gradients_flow_through_all_gather_as_in_one_process(backend):
             optimizer.step()
         for weights in by_rank:
             torch.testing.assert_close(weights[position], model.weight.detach(), rtol=1e-12, atol=1e-12)
+
+
+class Lopsided(Contrastive):
+    """Only rank 0 has a gradient that is ready, and sent, before the gather's."""
+
+    def training_step(self, batch, batch_idx):
+        loss = self.all_gather(batch @ self.weight, sync_grads=True).sum()
+        return loss * self.temperature if self.global_rank == 0 else loss
+
+
+class Fails(Scripted):
+    def validation_step(self, batch, batch_idx):
+        raise ZeroDivisionError
+
+
+class ReducesOnFailure(pl.Callback):
+    def on_exception(self, trainer, module, exception):
+        own = torch.tensor(trainer.global_rank + 1.0)
+        self.found = trainer.strategy.reduce(own).item(), module.all_gather(own).tolist()
+
+
+def fail():
+    callback = ReducesOnFailure()
+    with pytest.raises(ZeroDivisionError):
+        make_trainer({"hang_timeout_s": None}, callbacks=[callback]).validate(Fails(), numbers(4))
+    trainer = make_trainer({"bucket_mb": 1e-5, "hang_timeout_s": None}, max_epochs=3, precision="64-true")
+    with pytest.raises(RankMismatchError) as caught:
+        trainer.fit(Lopsided(True), DataLoader(SAMPLES, batch_size=4))
+    return callback.found, str(caught.value)
+
+
+def test_no_collective_on_failure_and_no_mixing_with_gradient_buckets():
+    for rank, (found, message) in enumerate(run_ranks(fail, 2)):
+        assert found == (rank + 1, [rank + 1])
+        assert f"the backward pass of self.all_gather(float64[4, 3]) at {line_of(Lopsided, 'all_gather')}" in message

@@ -8,12 +8,6 @@ from lightning_coll.comm.control import ControlChannel
 NO_BATCH = object()
 """What a rank gets in a round for which only others have a batch."""
 
-OUT_OF_BATCHES = (
-    "no evaluation batch left (the data do not go round evenly, so a collective in the step cannot meet: move it to "
-    "the epoch's end, raise the batch size, or pad with exact_eval=False)"
-)
-"""Where such a rank says it is."""
-
 _END = 1 << 62
 
 

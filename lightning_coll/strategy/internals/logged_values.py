@@ -131,7 +131,7 @@ class Ledger:
             if value is None:  # torchmetrics communicates here, and all ranks come in the same order
                 forget_result(logged.value)
                 value = logged.value.compute()
-            logged._computed = value
+            logged._computed = value  # type: ignore[assignment]
             self._changed.discard(key)
 
     def _note(self, key: str, batch_size: Any) -> bool:
@@ -156,7 +156,7 @@ class Ledger:
 
     def _batch_size(self) -> int:
         """Lightning looks for it only when an epoch's mean needs it, and complains if it is unclear."""
-        sizes = islice(_extract_batch_size(self.store.batch), _LEAVES)
+        sizes = islice(_extract_batch_size(self.store.batch), _LEAVES)  # type: ignore[arg-type]
         try:
             return next((size for size in sizes if size is not None), 1)
         except RecursionError:

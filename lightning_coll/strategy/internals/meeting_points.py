@@ -45,7 +45,7 @@ def around_epoch_hooks(trainer: Trainer, patches: Patches, at_start: Action, at_
                 return around(original(action_name), None, at_start)
         return original(action_name)
 
-    patches.wrap(trainer.profiler, "profile", profile)
+    patches.wrap(trainer.profiler, "profile", profile)  # type: ignore[attr-defined]
     _before(patches, trainer.fit_loop, "on_advance_end", at_end)
     _before(patches, trainer._logger_connector, "on_epoch_end", at_end)
     for loop in evaluation_loops(trainer):
@@ -54,10 +54,10 @@ def around_epoch_hooks(trainer: Trainer, patches: Patches, at_start: Action, at_
 
 def writes_this_step(trainer: Trainer) -> bool:
     """Whether the current training batch's values go to the loggers, on a rank that has any."""
-    loop, every = trainer.fit_loop.epoch_loop, trainer.log_every_n_steps
+    loop, every = trainer.fit_loop.epoch_loop, trainer.log_every_n_steps  # type: ignore[attr-defined]
     if loop._should_accumulate() and trainer.lightning_module.automatic_optimization:
         return False
-    return bool(trainer.fast_dev_run) or (every > 0 and (loop._batches_that_stepped + 1) % every == 0)
+    return every > 0 and (loop._batches_that_stepped + 1) % every == 0
 
 
 def _before(patches: Patches, target: object, name: str, action: Action) -> None:

@@ -24,9 +24,16 @@ class Evaluation(Part):
     _rounds: Lockstep | None = None
 
     @property
-    def idle(self) -> bool:
-        """Whether only other ranks have a batch in the current round."""
-        return self._rounds is not None and self._rounds.idle
+    def place(self) -> str:
+        """Where this rank says it is at the end of a round, should the others be in another call."""
+        if self._rounds is None:
+            return "the end of a step that takes dataloader_iter (it needs equal batch counts: set exact_eval=False)"
+        if self._rounds.idle:
+            return (
+                "no evaluation batch left (the data do not go round evenly, so a collective in the step cannot meet: "
+                "move it to the epoch's end, raise the batch size, or pad with exact_eval=False)"
+            )
+        return "the end of the evaluation batch"
 
     @property
     def in_step(self) -> bool:

@@ -13,7 +13,6 @@ from torch import Tensor
 from lightning_coll.comm.groups import groups
 from lightning_coll.engines.evaluation import tensors
 from lightning_coll.engines.evaluation.by_name import Entry, reduce_by_name
-from lightning_coll.engines.evaluation.lockstep import OUT_OF_BATCHES
 from lightning_coll.local.logs import get_logger
 from lightning_coll.strategy.internals import meeting_points
 from lightning_coll.strategy.internals.logged_values import Ledger, active_store, reading_line, stores
@@ -99,7 +98,7 @@ class Metrics(Part):
             self._in_training_batch(_AFTER_HOOKS)
             self._first_batch = False
         else:
-            self._reduce_step(OUT_OF_BATCHES if self.strategy.evaluation.idle else "the end of the evaluation batch")
+            self._reduce_step(self.strategy.evaluation.place)
 
     def _reduce_step(self, place: str) -> None:
         if (ledger := self._ledger) is not None:
