@@ -5,7 +5,7 @@ parameter's memory order. Only a parameter of more than 64 elements is ever cut,
 mistaken for a scalar such as ``step``.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -51,13 +51,22 @@ def load_state(optimizer: Optimizer, whole: Mapping[str, Any], buckets: Buckets 
     optimizer.load_state_dict({**whole, "state": state})
 
 
+def _fresh(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
 def make_whole(optimizer: Optimizer, control: ControlChannel) -> None:
     """Give every rank all of the state again. Collective."""
     load_state(optimizer, control.broadcast(_CALL, gather_state(optimizer, control), control.ranks[0]), None)
 
 
-def gather_state(optimizer: Optimizer, control: ControlChannel) -> dict[str, Any]:
-    """The ordinary state dict, in fresh host memory of the first rank; the others get no ``state``. Collective."""
+def gather_state(
+    optimizer: Optimizer, control: ControlChannel, empty: Callable[..., Tensor] = _fresh
+) -> dict[str, Any]:
+    """The ordinary state dict, in host memory of the first rank; the others get no ``state``. Collective.
+
+    ``empty(shape, strides, dtype)`` provides that memory.
+    """
     buckets, local = _cut_along[optimizer], optimizer.state_dict()
     params = _by_key(optimizer, local)
     placed = {key: buckets.places[params[key]] for key in local["state"] if params[key] in buckets.places}
@@ -81,7 +90,7 @@ def gather_state(optimizer: Optimizer, control: ControlChannel) -> dict[str, Any
                     whole.setdefault(name, _from_outline(value))
                     continue
                 if name not in whole:
-                    whole[name] = torch.empty_strided(bucket.shapes[i], bucket.strides[i], dtype=value, device="cpu")
+                    whole[name] = empty(bucket.shapes[i], bucket.strides[i], value)
                 owned = bucket.layout.owned(i, rank)
                 target = _in_memory_order(whole[name], bucket, i)[owned.start : owned.stop]
                 if rank == 0:

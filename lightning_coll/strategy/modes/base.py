@@ -177,7 +177,7 @@ class GradientMode(Part):
     def gather_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         if self.strategy.failing:
             return {**optimizer.state_dict(), "state": {}}
-        return sharded_state.gather_state(optimizer, groups.world.control)
+        return sharded_state.gather_state(optimizer, groups.world.control, self.strategy.files.host_tensor)
 
     def load_optimizers(self, checkpoint: Mapping[str, Any]) -> None:
         for optimizer, state in zip(self.strategy.optimizers, checkpoint["optimizer_states"], strict=False):
