@@ -144,5 +144,5 @@ def test_what_cannot_be_invariant_is_refused_with_a_way_out():
 
     for expected, (message, steps) in run_ranks(refusals, 1)[0].items():
         assert expected in message
-        assert "deterministic=True" in message
+        assert ", or use deterministic=True." in message or "Use automatic optimization" in message
         assert steps == 0

@@ -42,8 +42,6 @@ class InvariantAllReduce(AllReduce):
 
     @override
     def prepare_model(self) -> None:
-        if not self.module.automatic_optimization:
-            _refuse("manual optimization, whose steps depend on each rank's batches", "Use automatic optimization")
         for name, layer in self.module.named_modules():
             if isinstance(layer, nn.SyncBatchNorm):
                 _refuse(f"SyncBatchNorm ({name!r}), which pools one batch from each rank", "Use plain BatchNorm")

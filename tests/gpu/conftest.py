@@ -1,0 +1,13 @@
+import pytest
+import torch
+
+
+@pytest.fixture
+def backend():
+    return "nccl"
+
+
+@pytest.fixture(autouse=True)
+def needs_cuda():
+    if not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
