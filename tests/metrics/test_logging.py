@@ -119,6 +119,16 @@ def test_a_key_logged_on_one_rank_reaches_every_logger_and_monitor(tmp_path):
         assert found == [(values, {"in step": 2, "after step": 3}, 8)] * 4
 
 
+def first_noticed():
+    watcher = AfterEachBatch(lambda trainer: floats(trainer.callback_metrics).get("in step"))
+    fit(Sporadic(), 6, callbacks=[watcher])
+    return watcher.found
+
+
+def test_a_first_value_on_one_rank_is_noticed_in_the_same_step():
+    assert run_ranks(first_noticed, 2) == [[None] * 4 + [5, 5]] * 2
+
+
 class ReadsAtOnce(Scripted):
     def on_validation_epoch_end(self):
         self.log("own", float(self.global_rank), sync_dist=True)
