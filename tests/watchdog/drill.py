@@ -133,7 +133,8 @@ class Ending:
         print(self.codes, self.console)
         self.workers = [int(file.stem) for file in Path().glob("*.pid")]
         assert_all_end(self.workers)
-        self.files = sorted(Path().rglob("watchdog-*.txt"))
+        self.mismatches = sorted(Path().rglob("watchdog-*-mismatch-*.txt"))
+        self.files = sorted(set(Path().rglob("watchdog-*.txt")) - set(self.mismatches))
 
     def report(self):
         """The one report that ended the job. It is on the console once, and opens the file."""

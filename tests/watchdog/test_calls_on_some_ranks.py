@@ -30,9 +30,11 @@ def gather(module):
 def assert_named(ending, line):
     """Ranks that meet in different calls raise; those that wait on different channels are ended by the watchdog."""
     assert all(ending.codes)
-    text = ending.report() if ending.files else ending.outputs[0].rpartition("RankMismatchError")[2]
-    assert line in text
-    assert "Every rank must call it" in text
+    assert len(ending.files + ending.mismatches) == 1
+    texts = [ending.report()] if ending.files else [ending.mismatches[0].read_text(), *ending.outputs]
+    for text in texts:
+        assert line in text
+        assert "Every rank must call it" in text
 
 
 @pytest.mark.parametrize("grad_sync", ["all_reduce", "reduce_scatter", "torch_ddp"])
@@ -94,6 +96,18 @@ def test_a_call_after_the_others_have_exited(caller, apart):
     assert "Every rank must call it" in ending.outputs[caller]
     if ending.files:
         assert f"rank {1 - caller} exited without calling it" in ending.files[0].read_text()
+
+
+def test_a_save_on_rank_zero_after_the_fit_names_its_line():
+    def run():
+        trainer = fit()
+        if trainer.is_global_zero:
+            trainer.save_checkpoint("last.ckpt")
+
+    ending = Ending(2, run)
+    assert ending.codes[0] == 1
+    assert f" at {line_of(run, '.save_checkpoint')}. If that rank" in ending.outputs[0]
+    assert "every rank must call it" in ending.outputs[0]
 
 
 def differently(module):

@@ -29,6 +29,7 @@ def test_the_others_name_a_killed_rank_and_exit(victim, others_busy, apart):
     ending = Ending(3, lambda: fit(killing(victim, others_busy), apart=apart, workers=workers))
     verdict = f"Rank {victim} was killed or crashed, last seen in user code at {STRIKE}."
     assert ending.report().startswith(f"[watchdog] {verdict}")
+    assert all(row.rpartition(":")[2].isdigit() for row in ending.report().splitlines() if "step 2" in row)
     assert len(ending.workers) >= 3 * workers
     for rank in range(3):
         assert ending.codes[rank] == (-signal.SIGKILL if rank == victim else 1)

@@ -3,6 +3,7 @@
 import faulthandler
 import os
 import signal
+import subprocess
 import threading
 import time
 from ctypes import PyDLL
@@ -126,7 +127,7 @@ def slow_work():
     trainer.fit(module, loader())
 
 
-def test_a_slow_compile_checkpoint_or_announced_work_raises_no_alarm():
+def a_slow_compile_checkpoint_or_announced_work_raises_no_alarm():
     Ending(2, slow_work).assert_healthy()
     assert Path("slow.ckpt").exists()
 
@@ -146,7 +147,7 @@ def test_long_work_between_two_runs_is_heard_of(seconds):
     assert ("Rank 0 did not arrive: outside this run" in ending.console) == (seconds == 0)
 
 
-def test_the_backends_own_timeout_does_not_cut_long_work_short():
+def the_backends_own_timeout_does_not_cut_long_work_short():
     def work(module):
         with module.trainer.strategy.long_work(600):
             time.sleep(4.0 * (module.global_rank == 0))
@@ -156,6 +157,23 @@ def test_the_backends_own_timeout_does_not_cut_long_work_short():
             set_backend_timeouts(timedelta(seconds=3))
 
     Ending(2, lambda: fit(work, callbacks=[Impatient()]) and None).assert_healthy()
+
+
+def a_job_that_was_suspended_as_a_whole_goes_on():
+    def suspend(module):
+        module.trainer.strategy.barrier()
+        subprocess.run(["sh", "-c", f"kill -STOP {os.getpid()}; sleep 6; kill -CONT {os.getpid()}"], check=True)
+
+    Ending(2, lambda: fit(suspend, {"hang_timeout_s": 5}) and None).assert_healthy()
+
+
+@side_by_side(
+    [a_slow_compile_checkpoint_or_announced_work_raises_no_alarm],
+    [the_backends_own_timeout_does_not_cut_long_work_short],
+    [a_job_that_was_suspended_as_a_whole_goes_on],
+)
+def test_slow_but_healthy(check):
+    check()
 
 
 @pytest.mark.parametrize("seconds", [-1, float("nan"), "60", None, True])

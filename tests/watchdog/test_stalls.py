@@ -20,7 +20,7 @@ def stuck(module):
         time.sleep(1e6)
 
 
-def test_a_rank_in_user_code_is_reported_and_later_ends_the_job():
+def a_rank_in_user_code_is_reported_and_later_ends_the_job():
     ending = Ending(3, lambda: fit(stuck, {"hang_timeout_s": 4}, timing={"report_s": 2}))
     line = line_of(stuck, "sleep")
     headline, first_row, second_row, advice = ending.report().splitlines()
@@ -34,7 +34,7 @@ def test_a_rank_in_user_code_is_reported_and_later_ends_the_job():
     assert "Still waiting: the job ends after 4 s" in " ".join(earlier[0].split())
 
 
-def test_a_job_goes_on_after_a_report():
+def a_job_goes_on_after_a_report():
     def until_reported(module):
         while module.global_rank == 1 and not any("Places" in file.read_text() for file in Path().glob("watchdog-*")):
             time.sleep(0.05)
@@ -44,7 +44,7 @@ def test_a_job_goes_on_after_a_report():
     assert "Rank 1 did not arrive" in ending.console
 
 
-def test_long_work_ends_when_its_time_and_the_timeout_are_used_up():
+def long_work_ends_when_its_time_and_the_timeout_are_used_up():
     def overrun(module):
         if module.global_rank == 1:
             with module.trainer.strategy.long_work(3):
@@ -82,7 +82,7 @@ def test_a_rank_in_its_loader(workers):
         assert line in ending.report()
 
 
-def test_a_rank_in_raw_torch_distributed():
+def a_rank_in_raw_torch_distributed():
     def raw(module):
         group = dist.new_group(backend="gloo")
         if module.global_rank == 1:
@@ -95,7 +95,7 @@ def test_a_rank_in_raw_torch_distributed():
     assert "gloo:barrier" in ending.file.partition("Flight recorder")[2]
 
 
-def test_a_rank_that_never_starts_the_next_run():
+def a_rank_that_never_starts_the_next_run():
     def fit_then_test():
         trainer = fit(None, {"hang_timeout_s": 2})
         if trainer.global_rank == 0:
@@ -103,6 +103,17 @@ def test_a_rank_that_never_starts_the_next_run():
         trainer.test(trainer.lightning_module, trainer.train_dataloader)
 
     assert "Rank 0 did not arrive: outside this run of the Trainer." in Ending(2, fit_then_test).report()
+
+
+@side_by_side(
+    [a_rank_in_user_code_is_reported_and_later_ends_the_job],
+    [a_job_goes_on_after_a_report],
+    [long_work_ends_when_its_time_and_the_timeout_are_used_up],
+    [a_rank_in_raw_torch_distributed],
+    [a_rank_that_never_starts_the_next_run],
+)
+def test_a_rank_that_does_not_arrive(check):
+    check()
 
 
 def freeze():

@@ -33,8 +33,8 @@ def summary(verdict: Verdict, scene: Scene) -> str:
     if rest := groups[_CONSOLE_ROWS:]:
         lines.append(f"  and {sum(len(ranks) for _, ranks in rest)} more ranks in {len(rest)} other places")
     if unknown := set(range(scene.size)) - scene.beats.keys():
-        lines.append(f"  {name_ranks(unknown)}: not known here, since their news comes through rank 0")
-    return "\n".join([*lines, *textwrap.wrap(verdict.advice, 110, break_on_hyphens=False)])
+        lines.append(f"  {name_ranks(unknown)}: not known here, without the store")
+    return "\n".join([*lines, *textwrap.wrap(verdict.advice, 116, break_on_hyphens=False)])
 
 
 def details(verdict: Verdict, scene: Scene, hosts: Mapping[int, str], stacks: Mapping[int, str]) -> str:

@@ -1,6 +1,5 @@
 """Makes this rank's beats by looking at the training thread from outside, so that training pays nothing."""
 
-import sys
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -36,7 +35,7 @@ class Sampler:
     def sample(self, elapsed_s: float) -> Beat:
         call, turns = self._wait_and_turns()
         position = self._position()
-        stack = list(outwards(sys._current_frames().get(self._thread)))
+        stack = list(outwards(stacks.frames().get(self._thread)))
         activity = stacks.activity(stack)
         spare_s = long_work.spend(elapsed_s)
 
@@ -100,7 +99,7 @@ class Sampler:
         waits = calls.in_flight()
         if self._thread in waits or not waits:
             return waits.get(self._thread)
-        frames = sys._current_frames()
+        frames = stacks.frames()
         if stacks.activity(outwards(frames.get(self._thread))) != stacks.BACKWARD:
             return None
         # Autograd's threads are not Python's: their outermost frame is a hook, not the threading module.

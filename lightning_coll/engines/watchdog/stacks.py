@@ -1,5 +1,6 @@
 """Reads this process's stacks: what a thread is doing in a word, and everything for the report file."""
 
+import gc
 import json
 import sys
 import threading
@@ -38,6 +39,18 @@ _FLIGHT_RECORDS = 8
 Stack = Iterable[tuple[FrameType, int]]
 
 
+def frames() -> dict[int, FrameType]:
+    """Each thread's innermost frame. Early releases of Python 3.11 can deadlock if they collect garbage in here."""
+    pause = sys.version_info < (3, 12) and gc.isenabled()
+    if pause:
+        gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if pause:
+            gc.enable()
+
+
 def activity(stack: Stack) -> str:
     """The innermost thing we recognise on a stack that is given innermost first, or an empty string."""
     raw = ""
@@ -55,15 +68,13 @@ def activity(stack: Stack) -> str:
 def writing_checkpoint() -> bool:
     """Whether any thread is in the middle of writing one, and is not just waiting for other ranks."""
     waits = calls.in_flight()
-    return any(
-        thread not in waits and activity(outwards(frame)) == CHECKPOINT
-        for thread, frame in sys._current_frames().items()
-    )
+    return any(thread not in waits and activity(outwards(frame)) == CHECKPOINT for thread, frame in frames().items())
 
 
 def raised_at(exception: BaseException) -> list[tuple[FrameType, int]]:
     """The stack of an exception, innermost first."""
-    return list(traceback.walk_tb(exception.__traceback__))[::-1]
+    inside = list(traceback.walk_tb(exception.__traceback__))  # it ends at the frame that has caught it
+    return [*reversed(inside), *outwards(inside[0][0].f_back if inside else None)]
 
 
 def short_traceback(exception: BaseException) -> str:
@@ -83,9 +94,7 @@ def everything(exception: BaseException | None) -> str:
     """The exception, if any, and the stack of each thread but the watchdog's."""
     parts = traceback.format_exception(exception) if exception else []
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    for ident, frame in sorted(
-        sys._current_frames().items(), key=lambda item: item[0] != threading.main_thread().ident
-    ):
+    for ident, frame in sorted(frames().items(), key=lambda item: item[0] != threading.main_thread().ident):
         name = names.get(ident, "not started by Python")
         if not name.startswith("watchdog"):
             parts += [f"Thread {name}:\n", *traceback.format_stack(frame)]

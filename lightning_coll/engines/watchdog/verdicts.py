@@ -10,8 +10,7 @@ from lightning_coll.engines.watchdog.scene import Scene
 from lightning_coll.engines.watchdog.timing import TIMING
 
 _EVERY_RANK = (
-    "Every rank must call it: move save_checkpoint, self.log(sync_dist=True), barriers and gathers out of "
-    "`if trainer.is_global_zero` and of any other branch that only some ranks take."
+    "Every rank must call it. Move it out of `if trainer.is_global_zero`, or whichever branch only some ranks take."
 )
 _LONG_WORK = "If this is long work, wrap it in `with trainer.strategy.long_work(seconds):` or raise hang_timeout_s."
 

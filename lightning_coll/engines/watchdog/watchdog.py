@@ -15,6 +15,7 @@ from lightning_coll.engines.watchdog.sampler import Position, Sampler
 from lightning_coll.engines.watchdog.scene import Scene
 from lightning_coll.engines.watchdog.timing import TIMING, Attempt
 from lightning_coll.engines.watchdog.verdicts import Verdict, judge
+from lightning_coll.errors import RankMismatchError
 from lightning_coll.local.logs import FILE_ONLY, get_logger
 
 log = get_logger(__name__)
@@ -59,6 +60,14 @@ class Watchdog:
             self._last = self._sampler.last(exception)
             self._wake.set()
             self._thread.join()
+        if isinstance(exception, RankMismatchError) and self._link.rank == 0 and not self.ended_job:
+            # All ranks raise it, so the console has it already.
+            path = self._path(f"mismatch-{self._run}")
+            text = f"{report.PREFIX} {exception}\n{report.stack_section([0], stacks.everything(exception))}"
+            Attempt(lambda: _append(path, text)).finished(TIMING.parting_s)
+
+    def _path(self, name: str) -> Path:
+        return self._folder() / f"watchdog-{self._link.job}-{name}.txt"
 
     def _beat_now(self) -> None:
         """Return once a fresh beat is posted: the caller may be about to hold the GIL."""
@@ -126,7 +135,7 @@ class Watchdog:
             name=name,
             fatal=verdict.fatal,
             headline=verdict.headline,
-            path=str(self._folder() / f"watchdog-{link.job}-{name}.txt"),
+            path=str(self._path(name)),
             silent=pack_ranks(tuple(scene.silent)),
             unreachable=pack_ranks(tuple(scene.silent | (scene.in_state(State.OUTSIDE) & set(verdict.blamed)))),
             failed=pack_ranks(tuple(scene.in_state(State.FAILED))),

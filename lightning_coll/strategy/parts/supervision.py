@@ -4,9 +4,11 @@ import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
+from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
+from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from typing_extensions import override
 
@@ -109,7 +111,8 @@ class Supervision(Part):
         link.runs += 1
         if self.options.hang_timeout_s is None:
             return
-        watchdog = Watchdog(link, self.options.hang_timeout_s, self._position, self.strategy.process.run_folder)
+        position = partial(self._position, self.trainer)
+        watchdog = Watchdog(link, self.options.hang_timeout_s, position, self.strategy.process.run_folder)
         self._watchdog = watchdog
         self._lift_timeouts()
         before_launcher_kills(self.strategy.patches, lambda: watchdog.wait_for_end(TIMING.linger_s + TIMING.settle_s))
@@ -127,11 +130,11 @@ class Supervision(Part):
         settings["ddp_kwargs"] = {k: v for k, v in (self.options.ddp_kwargs or {}).items() if "device" not in k}
         settings["Trainer call"] = trainer.state.fn and trainer.state.fn.value
         if trainer.state.fn == TrainerFn.FITTING:
-            settings |= {name: getattr(trainer, name) for name in _FIT_SETTINGS}
+            # A Trainer that validates by the clock has no val_check_interval.
+            settings |= {name: getattr(trainer, name, None) for name in _FIT_SETTINGS}
         return settings
 
-    def _position(self) -> Position:
-        trainer = self.trainer
+    def _position(self, trainer: Trainer) -> Position:
         trained, evaluated = batches_done(trainer)
         function, stage, first = trainer.state.fn, trainer.state.stage, self._first_batch
         if function != TrainerFn.FITTING:
