@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from lightning_coll.callbacks.rank_zero_checkpoint import RankZeroCheckpoint
-from lightning_coll.engines.checkpoints.signals import ECHO_S
+from lightning_coll.engines.checkpoints import signals
 from tests.checkpoints.toy import At, Gate, Toy, assert_same, fit, names, read, toy_trainer, weights
 from tests.harness import launch, run_ranks
 
@@ -61,7 +61,10 @@ def test_so_it_does_with_shards_and_weights_that_are_still_being_gathered(backen
 
 def exiting(number):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-    fit(RankZeroCheckpoint("run"), At("on_train_batch_start", 1, send(number), [2]), max_epochs=-1)
+    try:
+        fit(RankZeroCheckpoint("run"), At("on_train_batch_start", 1, send(number), [2]), max_epochs=-1)
+    finally:
+        signal.raise_signal(signal.SIGTERM)  # as a launcher does once the first rank has exited
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
@@ -71,6 +74,28 @@ def test_one_signalled_rank_makes_all_exit_with_the_signals_status(number, code)
     assert read("run/last.ckpt")["global_step"] == 2
     assert "Stopped at step 2. Saved " in outcomes[0].output
     assert not any("Traceback" in outcome.output for outcome in outcomes)
+
+
+def catching_the_exit():
+    signals.EXIT_S = 0
+    for _ in range(2):
+        stopped(At("on_train_batch_start", 1, send()))
+    print("went on")
+    signal.raise_signal(signal.SIGTERM)
+
+
+def test_a_script_that_catches_the_exit_can_be_terminated_later():
+    (outcome,) = launch(catching_the_exit, 1)
+    assert outcome.code == -signal.SIGTERM
+    assert "went on" in outcome.output
+
+
+def after_the_last_agreement():
+    toy_trainer(At("on_validation_end", 0, send()), limit_val_batches=1).validate(Toy())
+
+
+def test_a_signal_after_the_last_agreement_is_not_lost():
+    assert [outcome.code for outcome in launch(after_the_last_agreement, 2)] == [143, 143]
 
 
 def special_moments():
@@ -137,7 +162,7 @@ def impatient():
     def press_twice(trainer):
         for _ in range(600):
             signal.raise_signal(signal.SIGINT)
-            time.sleep(2 * ECHO_S)
+            time.sleep(2 * signals.ECHO_S)
 
     fit(RankZeroCheckpoint("run"), At("on_train_batch_start", 1, press_twice), max_epochs=-1)
 

@@ -1,5 +1,6 @@
 """Turns signals into flags. The handlers do nothing else: a thread logs, and ends the process if it must."""
 
+import atexit
 import contextlib
 import multiprocessing.util
 import os
@@ -15,6 +16,8 @@ from lightning_coll.engines.checkpoints.loader_workers import WorkerShield
 
 ECHO_S = 0.1
 """Wrappers such as ``timeout`` deliver one interrupt twice. Two this close together count as one."""
+EXIT_S = 10.0
+"""A process that is still running this long after a stop has caught the exit, and heeds SIGTERM again."""
 _POLL_S = 0.1
 _WAKE = 0
 
@@ -57,7 +60,7 @@ class StopSignals:
         for number in numbers:
             handler = signal.getsignal(number)
             if number == signal.SIGTERM or handler in (signal.SIG_DFL, signal.default_int_handler):
-                self._previous[number] = signal.SIG_DFL if handler is None else handler
+                self._previous[number] = signal.SIG_DFL if handler is None or type(handler) is _Exiting else handler
                 signal.signal(number, self._handle)
         self._thread = threading.Thread(target=self._listen, name="lightning-coll-signals", daemon=True)
         self._thread.start()
@@ -65,10 +68,12 @@ class StopSignals:
         # A spawned rank that fails gets no teardown, and multiprocessing then has to terminate its loader workers.
         self._finalizer = multiprocessing.util.Finalize(None, self._shield.lower, exitpriority=0)
 
-    def close(self) -> None:
-        """Put back the earlier handlers."""
+    def close(self, exiting: bool = False) -> None:
+        """Put back the earlier handlers. ``exiting``: a stop is under way, which SIGTERM should not cut short."""
         if self not in _open:
             return
+        if exiting and self._previous[signal.SIGTERM] == signal.SIG_DFL:
+            self._previous[signal.SIGTERM] = _Exiting()
         self._restore()
         self._finalizer()
         os.write(self._writer, bytes([_WAKE]))
@@ -135,6 +140,23 @@ class StopSignals:
         self._restore()
         self._close_pipe()
         self._shield.cover_if_worker(list(self._previous))
+
+
+class _Exiting:
+    """Ignores the SIGTERM that launchers send to all ranks when the first exits, and that Slurm sends on a requeue."""
+
+    def __init__(self) -> None:
+        self._until = time.monotonic() + EXIT_S
+        atexit.register(self._at_exit)
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if time.monotonic() > self._until:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    def _at_exit(self) -> None:
+        if signal.getsignal(signal.SIGTERM) is self:  # Python would remove it well before the process ends
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
 def exit_code(number: int) -> int:

@@ -68,7 +68,7 @@ class Preemption(Part):
         signals, self._signals, self._callbacks = self._signals, None, None
         if signals is None:
             return
-        signals.close()
+        signals.close(exiting=self.stopping)
         if self._connected:
             self.strategy.control.stop_request = 0
         if not self.stopping and not self.trainer.interrupted:
