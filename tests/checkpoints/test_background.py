@@ -101,7 +101,7 @@ def with_a_slow_disk(grad_sync):
     return len(kept), len({one.data_ptr() for one in tree_leaves(kept) if torch.is_tensor(one) and one.numel() > 1})
 
 
-@pytest.mark.parametrize("grad_sync", ["all_reduce"])
+@pytest.mark.parametrize("grad_sync", ["all_reduce", "reduce_scatter"])
 def test_saving_faster_than_the_disk_takes_one_snapshot_and_skips_no_file(grad_sync):
     assert run_ranks(with_a_slow_disk, 2, grad_sync) == [(16, 3 * 3), (0, 0)]  # three weights, with two moments each
 
