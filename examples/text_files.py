@@ -42,9 +42,13 @@ def pieces(path: Path, encoding: str = "utf-8") -> Iterator[str]:
             yield text.replace("\ufeff", "")
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lightning_coll")
+
+
 def cached(path: Path, how: object, content: Iterable[bytes]) -> Path:
     """A file that holds ``content``, which was made from ``path`` as ``how`` says. It is written once."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lightning_coll")
+    folder = cache_folder()
     folder.mkdir(parents=True, exist_ok=True)
     status = path.stat()
     identity = repr((str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns, how))

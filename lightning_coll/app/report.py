@@ -57,6 +57,4 @@ class Report(Callback):
 
 
 def _digest(trainer: Trainer) -> str | None:
-    if not hasattr(trainer.strategy, "state_digest"):
-        return None
     return trainer.strategy.state_digest() if isinstance(trainer.strategy, CollStrategy) else None

@@ -22,10 +22,8 @@ from lightning_coll.app.report import Report
 from lightning_coll.app.sweep import write_result
 from lightning_coll.app.values import read_arguments
 from lightning_coll.errors import CheckpointError, ConfigError
-from lightning_coll.local.logs import get_logger
+from lightning_coll.local.placement import read_placement
 from lightning_coll.strategy.coll_strategy import CollStrategy
-
-log = get_logger(__name__)
 
 
 @dataclass
@@ -54,6 +52,9 @@ class Settings:
                 raise ConfigError(f"{name}={value}: expected an integer of at least 1, or null.")
         if self.ckpt_path not in (None, "last") and "://" not in str(self.ckpt_path):
             self.ckpt_path = to_absolute_path(os.path.expanduser(str(self.ckpt_path)))
+            # Other hosts need no copy, since rank 0 sends its own.
+            if read_placement().rank == 0 and not os.path.isfile(self.ckpt_path):
+                raise ConfigError(f"ckpt_path: there is no file {self.ckpt_path}. Give a checkpoint, last or null.")
 
 
 def run(config: DictConfig) -> float | None:

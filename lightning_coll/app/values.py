@@ -87,11 +87,14 @@ def _choices(annotation: Any) -> Iterator[Any]:
 
 def _readings(value: Any, kinds: list[Any], words: list[Any]) -> Iterator[Any]:
     """What ``value`` may stand for, the likeliest first."""
-    if type(value) in kinds and not isinstance(value, str):
+    is_count = type(value) is float and int in kinds and value > 1 and value.is_integer()  # 1e3
+    if type(value) in kinds and not isinstance(value, str) and not is_count:
         yield value
     yield from (word for word in words if _folded(word) == _folded(value))
     if (number := _number(value)) is not None:
-        if float in kinds and (int not in kinds or "." in str(value)):  # to Lightning, 1.0 is all and 1 is one
+        if float in kinds and (
+            int not in kinds or ("." in str(value) and not is_count)
+        ):  # to Lightning, 1.0 is all and 1 is one
             yield number
         if int in kinds and number.is_integer():
             yield int(value) if str(value).isdecimal() else int(number)

@@ -1,0 +1,86 @@
+"""A mistake gives a few lines, once, before any rank starts."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.app.commands import QUIET, alone, launched, succeeded
+
+MINE = "--config-dir=conf model=mine data=mine"
+
+
+def only_message(outcome):
+    assert outcome.code == 2 and "Traceback" not in outcome.output, outcome.output
+    assert outcome.output.count("Error:") >= 1 and outcome.output.count("\nError") <= 1, outcome.output
+    return outcome.output[outcome.output.index("Error: ") :]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ("strategy=reduce_scater", ["Did you mean 'reduce_scatter'?", "all_reduce, invariant"]),
+        ("strategy.buket_mb=3", ["Did you mean 'strategy.bucket_mb'?"]),
+        ("+strategy.buket_mb=3", ["Did you mean 'strategy.bucket_mb'?"]),
+        ("max_steps=3", ["Did you mean 'trainer.max_steps'?"]),
+        ("recipie=gan", ["Did you mean 'recipe'?"]),
+        ("+sed=1", ["Did you mean 'seed'?"]),
+        ("strategy.bucket_mb=big", ["strategy.bucket_mb", "'big'"]),
+        ("strategy.compression=bf61", ["Did you mean 'bf16'?", "'powersgd'"]),
+        ("strategy.sync_every=4", ["has no effect", "local_sgd"]),
+        ("strategy=invariant trainer.devices=3", ["micro_batches_per_step", "1, 2, 4"]),
+        ("trainer.precision=bf16-mixd", ["trainer.precision", "Did you mean 'bf16-mixed'?"]),
+        ("trainer.accumulate_grad_batches=0", ["trainer.accumulate_grad_batches=0"]),
+        ("model.heads=5", ["heads=5 must divide width=96"]),
+        ("model.lr=${vars.rate}", ["model.lr", "vars.rate"]),
+        ("model._target_=nowhere.Model", ["model", "nowhere"]),
+        ("data.path=absent.txt", ["absent.txt does not exist"]),
+        ("ckpt_path=absent.ckpt", ["absent.ckpt"]),
+        ("--config-dir=absent", ["absent does not exist"]),
+        (f"{MINE} model.lr=0", ["ZeroDivisionError", "mine.py, line"]),
+    ],
+)
+def test_mistake_is_explained_before_any_rank_starts(arguments, said, project):
+    message = only_message(alone(*arguments.split()))
+    assert all(words in message for words in said), message
+    assert len(message.splitlines()) <= 6
+    assert not list(Path().rglob("rank*.log"))
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("trainer:\n  max_step: 3\n", ["'job'", "Did you mean 'trainer.max_steps'?"]),
+        ("trainr:\n  max_steps: 3\n", ["Did you mean 'trainer'?"]),
+        ("trainer:\n\tmax_steps: 3\n", ["not valid YAML", "job.yaml", "line 3"]),
+        ("seed: 1\nseed: 2\n", ["duplicate key seed"]),
+        ("seed: 1\n", ["No model is chosen"]),
+    ],
+)
+def test_mistake_in_a_file_is_explained(text, said):
+    Path("job.yaml").write_text(f"defaults: [lightning_coll, _self_]\n{text}")
+    message = only_message(alone("--config-name", "job.yaml"))
+    assert all(words in message for words in said), message
+
+
+def test_under_a_launcher_later_ranks_leave_the_word_to_the_first(monkeypatch):
+    # This launcher ends no rank, so here the second one is ended where it would wait for that.
+    monkeypatch.setattr("lightning_coll.app.mistakes.time", type("Clock", (), {"sleep": lambda seconds: exit(143)}))
+    first, second = launched(2, "strategy.bucket_mb=0")
+    assert "bucket_mb=0.0" in only_message(first)
+    assert (second.code, second.output) == (143, "")
+
+
+def test_unknown_monitor_is_named(project):
+    (outcome,) = launched(1, *project, *QUIET, "trainer.max_steps=1", "monitor=val_los")
+    assert "Did you mean 'val_loss'?" in only_message(outcome)
+
+
+def test_traceback_is_there_on_request(project, monkeypatch):
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
+    outcome = alone(*project, "model.lr=0")
+    assert outcome.code == 1 and "Traceback" in outcome.output and "1 / lr" in outcome.output
+
+
+def test_help_lists_groups_and_overrides():
+    text = succeeded(alone("--help"))
+    assert "recipe: digits, finetune, gan, gpt" in text and "trainer.devices=" in text and "reduce_scatter" in text

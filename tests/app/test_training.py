@@ -1,0 +1,72 @@
+"""``lightning-coll`` from start to end: its outputs, its resume and its sweeps."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.app.commands import QUIET, alone, final_digest, is_running, launched, succeeded
+from tests.harness import run_command
+
+
+def seen(folder, rank):
+    return json.loads(Path(folder, f"seen{rank}.json").read_text())
+
+
+def logged_digests(output):
+    return dict(re.findall(r"Digest at step (\d+): (\w+)", output))
+
+
+def test_fixed_folder_resumes_and_digests_show_where_runs_part(project):
+    def run(folder, steps, *more):
+        arguments = (f"hydra.run.dir={folder}", f"trainer.max_steps={steps}", "digest_every_n_steps=3", *more)
+        return succeeded(*launched(2, *project, *QUIET, "strategy=reduce_scatter", *arguments))
+
+    straight, start, rest = run("a", 12), run("b", 5), run("b", 12)
+    assert seen("b", 1)["first_step"] == 5
+    assert final_digest(rest) == final_digest(straight) != final_digest(start)
+    assert logged_digests(start) | logged_digests(rest) == logged_digests(straight)
+    assert list(logged_digests(straight)) == ["3", "6", "9", "12"]
+
+    again = run("b", 12, "model.lr=0.2")  # nothing is left to do
+    assert final_digest(again) == final_digest(straight) and "lr: 0.1 to 0.2" in again
+    assert (
+        json.loads(Path("b/result.json").read_text())["value"] == json.loads(Path("a/result.json").read_text())["value"]
+    )
+
+
+def test_torchrun_recovers_from_a_killed_rank_unaided(project):
+    arguments = (*project, *QUIET, "trainer.max_steps=12", "callbacks.checkpoint.every_n_train_steps=2")
+    torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1")
+    meeting = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+    command = [*torchrun, *meeting, "-m", "lightning_coll", *arguments, "hydra.run.dir=run", "model.die_at=7"]
+    result = run_command(command, timeout=600)
+    assert result.returncode == 0, result.stdout
+    assert Path("died").exists() and seen("run", 0)["first_step"] in (4, 6)
+    assert final_digest(result.stdout) == final_digest(succeeded(*launched(2, *arguments)))
+
+
+@pytest.mark.parametrize("chdir", [False, True])
+def test_ranks_of_a_launcher_share_one_folder_and_one_time(project, chdir, tmp_path):
+    arguments = ("trainer.max_steps=1", "model.note='at ${now:%S.%f}'", f"hydra.job.chdir={chdir}")
+    succeeded(*launched(3, *project, *QUIET, *arguments))
+    (folder,) = tmp_path.glob("outputs/*/*")
+    assert len({seen(folder, rank)["note"] for rank in range(3)}) == 1
+    assert {seen(folder, rank)["cwd"] for rank in range(3)} == {str(folder if chdir else tmp_path)}
+
+
+def test_sweep_outlives_a_failed_job_and_returns_the_metric(project):
+    noting = "+hydra.callbacks.note._target_=mine.NoteReturns"
+    sweep = ("trainer.devices=2,1", "--multirun", "model.die_at=1", "hydra.sweep.dir=a sweep é")
+    outcome = alone(*project, *QUIET, noting, "trainer.max_steps=3", *sweep)
+    assert outcome.code == 1 and "Job 0 ended with code" in outcome.output, outcome.output
+    failed, passed = Path("a sweep é/0"), Path("a sweep é/1")
+    assert (seen(failed, 0)["world"], seen(passed, 0)["world"]) == (2, 1)
+    assert not any(is_running(seen(failed, rank)["pid"]) for rank in range(2))
+    assert (
+        float((passed / "returned").read_text())
+        == json.loads((passed / "result.json").read_text())["metrics"]["val_loss"]
+    )
+    assert not Path("outputs").exists() and not Path("multirun").exists()

@@ -1,0 +1,100 @@
+"""Configs and texts as people really save them."""
+
+import pickle
+import tracemalloc
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from lightning_coll import ConfigError
+from lightning_coll.examples import text_files
+from lightning_coll.examples.text import TextData
+from tests.app.commands import alone, succeeded
+
+FRENCH = "Le cœur a ses raisons : on déjeune très tôt, près de l'église, où l'été s'achève déjà.\n"
+RUSSIAN = "Счастливые семьи похожи друг на друга, каждая несчастливая семья несчастлива по-своему.\n"
+FORMS = [("utf-8-sig", "\n"), ("utf-8", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r\n")]
+
+
+def whole(data):
+    windows = [data.train_set[i] for i in range(len(data.train_set))] + list(data.val_set)
+    return bytes(torch.cat([window[:-1] for window in windows]).tolist())
+
+
+@pytest.mark.parametrize(("encoding", "newline"), FORMS)
+def test_config_is_read_in_any_form(encoding, newline):
+    folder = Path("mes réglages", "recipe")
+    folder.mkdir(parents=True)
+    text = f'# @package _global_\ndefaults: [gpt, _self_]\nmodel:\n  prompt: "{FRENCH.strip()}"\n'
+    (folder / "french.yaml").write_text(text, encoding, newline=newline)
+    output = succeeded(alone("--config-dir", folder.parent, "recipe=french", "--cfg", "job"))
+    assert yaml.safe_load(output[output.index("seed:") :])["model"]["prompt"] == FRENCH.strip()
+
+
+def test_users_file_hides_ours_of_the_same_name():
+    Path("conf/model").mkdir(parents=True)
+    Path("conf/model/gpt.yaml").write_text("_target_: mine.GPT\n")
+    assert "_target_: mine.GPT" in succeeded(alone("-cp", "conf", "--cfg", "job"))
+
+
+@pytest.mark.parametrize(
+    ("line", "encoding", "newline"),
+    [
+        *((FRENCH, *form) for form in FORMS),
+        (FRENCH, "utf-8", "\r"),
+        (RUSSIAN, "cp1251", "\n"),
+        (RUSSIAN, "utf-32", "\n"),
+    ],
+)
+def test_text_gives_the_same_bytes_in_any_form(line, encoding, newline):
+    Path("mon texte é.txt").write_text(line * 20, encoding, newline=newline)
+    assert whole(TextData("mon texte é.txt", context=1)) == (line * 20).encode()[:-1]
+
+
+def test_character_cut_by_a_block_does_not_mislead(monkeypatch):
+    monkeypatch.setattr(text_files, "BLOCK", 1001)
+    path = Path("one line.txt").absolute()
+    path.write_text("吾輩は猫である。名前はまだ無い。" * 100)
+    assert text_files.as_utf8(path) == path
+
+
+def test_changed_file_is_converted_again():
+    for line in (FRENCH, RUSSIAN):
+        Path("a.txt").write_text(line * 3, "utf-16")
+        assert text_files.as_utf8(Path("a.txt")).read_text() == line * 3
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "said"),
+    [
+        (b"", {}, "is empty"),
+        (b"\xef\xbb\xbf \r\n", {}, "is empty"),
+        (b"Too short.", {}, "has 10 bytes, and context=64 needs 129"),
+        (bytes(range(256)) * 20, {}, "does not look like text"),
+        (FRENCH.encode("cp1252") * 9, {"encoding": "utf-8"}, "cannot be read as utf-8"),
+        (b"text" * 99, {"encoding": "klingon"}, "unknown encoding"),
+    ],
+)
+def test_useless_text_is_refused(content, options, said):
+    Path("a.txt").write_bytes(content)
+    with pytest.raises(ConfigError, match=f"a.txt.*{said}"):
+        TextData("a.txt", **options)
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_large_corpus_is_not_copied_into_memory(newline, monkeypatch):
+    monkeypatch.setattr(text_files, "BLOCK", 1 << 14)
+    Path("large.txt").write_text(FRENCH * 100_000, newline=newline)
+    TextData()  # whatever is loaded on first use
+    tracemalloc.start()
+    try:
+        data = TextData("large.txt")
+        sent_to_a_worker = pickle.dumps(data.train_set)
+        last = data.val_set[len(data.val_set) - 1]
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert bytes(last.tolist()) in (FRENCH * 2).encode()
+    assert peak < Path("large.txt").stat().st_size / 4 and len(sent_to_a_worker) < 2000
