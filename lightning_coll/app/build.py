@@ -1,5 +1,6 @@
 """Builds the objects that a config describes. Whatever goes wrong in that is reported by its key."""
 
+import os
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -73,7 +74,7 @@ def _hardware(arguments: dict[str, Any]) -> dict[str, Any]:
     if str(arguments.get("devices", "auto")).lower() == "auto":
         placement = read_placement()
         per_node = placement.local_size if placement.launcher not in ("none", "lightning") else None
-        if per_node and placement.world_size == 1 and placement.launcher != "torchrun":
+        if per_node and placement.world_size == 1 and "LOCAL_RANK" not in os.environ:
             per_node = None  # a lone task of srun or mpirun starts its own ranks
         # Where a launcher shows each task one GPU, the strategy counts the ranks itself.
         counted = per_node and (accelerator == "cpu" or torch.cuda.device_count() > 1)

@@ -22,12 +22,12 @@ _LAUNCHER_VARIABLES = (
 
 def alone(*arguments, module="lightning_coll", before=None):
     """As from a shell, so the command starts its own ranks. Returns its `Outcome`."""
-    return launch(_run, 1, module, arguments, before, _LAUNCHER_VARIABLES, timeout=600)[0]
+    return launch(_run, 1, module, arguments, before, _LAUNCHER_VARIABLES, timeout=300)[0]
 
 
 def launched(world, *arguments, module="lightning_coll", before=None):
     """As under a launcher. Returns each rank's `Outcome`."""
-    return launch(_run, world, module, arguments, before, (), timeout=600)
+    return launch(_run, world, module, arguments, before, (), timeout=300)
 
 
 def succeeded(*outcomes):

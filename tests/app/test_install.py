@@ -76,7 +76,7 @@ def test_command_trains_from_a_wheel(wheel, tmp_path):
         "trainer.devices=2",
         "trainer.max_steps=10",
     ]
-    result = run_command(command, timeout=600, env={"CUDA_VISIBLE_DEVICES": ""})
+    result = run_command(command, timeout=300, env={"CUDA_VISIBLE_DEVICES": ""})
     assert result.returncode == 0 and final_digest(result.stdout), result.stdout
     (folder,) = tmp_path.glob("outputs/*/*")
     assert torch.load(folder / "checkpoints/last.ckpt", weights_only=True)["global_step"] == 10

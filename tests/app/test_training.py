@@ -42,7 +42,7 @@ def test_torchrun_recovers_from_a_killed_rank_unaided(project):
     torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1")
     meeting = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
     command = [*torchrun, *meeting, "-m", "lightning_coll", *arguments, "hydra.run.dir=run", "model.die_at=7"]
-    result = run_command(command, timeout=600)
+    result = run_command(command, timeout=300)
     assert result.returncode == 0, result.stdout
     assert Path("died").exists() and seen("run", 0)["first_step"] in (4, 6)
     assert final_digest(result.stdout) == final_digest(succeeded(*launched(2, *arguments)))
