@@ -4,4 +4,5 @@ defaults:
   - checkpoint
   - replica_check
   - non_finite_guard
+  - non_finite_guard
   - comm_stats

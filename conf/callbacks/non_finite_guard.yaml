@@ -1,3 +1,3 @@
-# Names where a NaN or inf first arose, and stops or skips the step.
+# Stops at a NaN or infinity, and names the rank that it came from.
 defaults:
   - /coll_non_finite_guard@non_finite_guard

@@ -3,6 +3,7 @@
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from typing_extensions import override
 
 from lightning_coll.engines.hydra_jobs.containers import without_omegaconf
@@ -13,16 +14,22 @@ log = get_logger(__name__)
 
 
 class Report(Callback):
-    """Logs the digest of the training state, and warns of a resume with another model config."""
+    """Logs the state's digest, warns of a resume with another model config, and sees that the last step is saved."""
 
     def __init__(self, digest_every_n_steps: int | None) -> None:
         self._interval = digest_every_n_steps
         self._step = 0
+        self._saved_at = 0
         self.validated_at: int | None = None
         """The step of the latest validation."""
 
     @override
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._saved_at = trainer.global_step
+
+    @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._saved_at = checkpoint["global_step"]
         saved, now = checkpoint.get(pl_module.CHECKPOINT_HYPER_PARAMS_KEY, {}), without_omegaconf(pl_module.hparams)
         plain = [name for name in now if isinstance(saved.get(name), bool | int | float | str | dict | list)]
         changes = [
@@ -52,6 +59,12 @@ class Report(Callback):
 
     @override
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        saver = trainer.checkpoint_callback
+        # One that saves at intervals leaves out the steps since the last of them.
+        is_unsaved = self._saved_at != trainer.global_step and not trainer.fast_dev_run
+        if is_unsaved and isinstance(saver, ModelCheckpoint) and saver.save_last:
+            path = saver.format_checkpoint_name({}, f"step={trainer.global_step}")
+            trainer.save_checkpoint(path, saver.save_weights_only)
         if (digest := _digest(trainer)) and trainer.is_global_zero:
             print(f"State digest: {digest} (step {trainer.global_step})", flush=True)
 

@@ -24,7 +24,7 @@ def test_fixed_folder_resumes_and_digests_show_where_runs_part(project):
         arguments = (f"hydra.run.dir={folder}", f"trainer.max_steps={steps}", "digest_every_n_steps=3", *more)
         return succeeded(*launched(2, *project, *QUIET, "strategy=reduce_scatter", *arguments))
 
-    straight, start, rest = run("a", 12), run("b", 5), run("b", 12)
+    straight, start, rest = run("a", 12), run("b", 5, "callbacks.checkpoint.every_n_train_steps=2"), run("b", 12)
     assert seen("b", 1)["first_step"] == 5
     assert final_digest(rest) == final_digest(straight) != final_digest(start)
     assert logged_digests(start) | logged_digests(rest) == logged_digests(straight)
