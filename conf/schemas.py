@@ -40,13 +40,13 @@ class StrategyConf(Built):
     micro_batches_per_step: OptionalNumber = None
     pin_cpus: Any = "auto"
     num_threads: OptionalNumber = None
-    groups: dict[str, list[int]] | None = None
+    groups: Any = None  # a mapping, like ddp_kwargs: OmegaConf cannot merge into a typed one that is None
     exact_eval: bool = True
     hang_timeout_s: OptionalNumber = 1800.0
     timeout: OptionalNumber = None
     start_method: str = "popen"
     find_unused_parameters: bool = True
-    ddp_kwargs: dict[str, Any] | None = None
+    ddp_kwargs: Any = None
     process_group_backend: str | None = None
     # Objects: give each as a mapping with a _target_.
     ddp_comm_state: Any = None

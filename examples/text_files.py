@@ -8,9 +8,8 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
-import charset_normalizer
-
 from lightning_coll import ConfigError, get_logger
+from lightning_coll.local.encoding import guess_encoding
 
 BLOCK = 1 << 20
 
@@ -22,7 +21,7 @@ def as_utf8(path: Path, encoding: str | None = None) -> Path:
         problem = "is not a regular file" if path.exists() else "does not exist"
         raise ConfigError(f"{path} {problem}. Give the path of a text file.")
     try:
-        encoding = codecs.lookup(encoding or _guess_encoding(path)).name
+        encoding = codecs.lookup(encoding or _encoding_of(path)).name
         if not any(text.strip() for text in pieces(path, encoding)):
             raise ConfigError(f"{path} is empty. Give the path of a file with text in it.")
         with path.open("rb") as file:
@@ -62,15 +61,14 @@ def cached(path: Path, how: object, content: Iterable[bytes]) -> Path:
     return copy
 
 
-def _guess_encoding(path: Path) -> str:
+def _encoding_of(path: Path) -> str:
     """Judged by the first block that is not plain ASCII."""
     with path.open("rb") as file:
         blocks = iter(partial(file.read, BLOCK), b"")
         sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
         # Its end may cut a character in two, so try each place at which that one could end.
         tail = file.read(3)
-    matches = (charset_normalizer.from_bytes(sample + tail[:extra]).best() for extra in range(len(tail) + 1))
-    found = [match for match in matches if match is not None]
-    if not found:
+    encoding = guess_encoding(*(sample + tail[:extra] for extra in range(len(tail) + 1)))
+    if encoding is None:
         raise ConfigError(f"{path} does not look like text. Unpack or export it first, or set data.encoding.")
-    return min(found).encoding
+    return encoding

@@ -2,10 +2,10 @@
 
 import functools
 import io
+import re
 import sys
 from pathlib import Path
 
-import charset_normalizer
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.plugins import Plugins
@@ -15,10 +15,14 @@ from omegaconf import OmegaConf
 
 from lightning_coll.app.mistakes import later_rank
 from lightning_coll.errors import ConfigError
+from lightning_coll.local.encoding import guess_encoding
+
+_PACKAGE = re.compile(r"(?:[ \t]*(?:#.*|---)?\n)*?[ \t]*#[ \t]*@package[ \t]+(\S+)")
+_KEY = re.compile(r"^[ \xa0-]*[\w./@]+:\xa0?", re.MULTILINE)  # pasted from a web page, it has no-break spaces
 
 
 class TextConfigSource(FileConfigSource):
-    """Hydra's own source takes UTF-8 only, and misses a ``# @package`` line behind a byte-order mark."""
+    """Hydra's own source takes UTF-8 only, and misses a ``# @package`` line behind a byte-order mark or a comment."""
 
     @staticmethod
     def scheme() -> str:
@@ -27,9 +31,12 @@ class TextConfigSource(FileConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(self.path, self._normalize_file_name(config_path))
         text = _text_of(path)
-        stream = io.StringIO(text)
+        stream = io.StringIO(_KEY.sub(lambda key: key[0].replace("\xa0", " "), text))
         stream.name = str(path)  # for the YAML parser's errors
-        return ConfigResult(self.provider, self.full_path(), OmegaConf.load(stream), self._get_header_dict(text))
+        package = _PACKAGE.match(text)
+        return ConfigResult(
+            self.provider, self.full_path(), OmegaConf.load(stream), {"package": package and package[1]}
+        )
 
 
 class UserFolder(SearchPathPlugin):
@@ -50,12 +57,12 @@ def search_first(folder: Path | None) -> None:
 
 
 def _text_of(path: Path) -> str:
-    match = charset_normalizer.from_path(path).best()
-    if match is None:
+    encoding = guess_encoding(path.read_bytes())
+    if encoding is None:
         raise ConfigError(f"{path} does not look like text. Save it as UTF-8.")
-    if not match.encoding.startswith(("ascii", "utf")) and not later_rank():
-        _tell_guess(path, match.encoding)
-    return str(match).removeprefix("\ufeff")
+    if not encoding.startswith(("ascii", "utf")) and not later_rank():
+        _tell_guess(path, encoding)
+    return path.read_text(encoding).removeprefix("\ufeff")
 
 
 @functools.cache  # Hydra reads each file several times

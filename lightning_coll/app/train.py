@@ -1,5 +1,6 @@
 """The ``lightning-coll`` command. Nothing here loads torch, so help and most mistakes come at once."""
 
+import io
 import os
 import sys
 from importlib import import_module
@@ -20,6 +21,8 @@ def main() -> None:
     """Compose the config that the command line asks for, and train."""
     wants_tracebacks = os.environ.get(_FULL_ERROR) == "1"
     composed = False
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a sample or a path may hold what the locale does not
 
     def job(config: DictConfig) -> float | None:
         nonlocal composed

@@ -49,7 +49,7 @@ def test_mistake_is_explained_before_any_rank_starts(arguments, said, project):
 @pytest.mark.parametrize(
     ("text", "said"),
     [
-        ("trainer:\n  max_step: 3\n", ["'job'", "Did you mean 'trainer.max_steps'?"]),
+        ("trainer:\n  max_step: 3\n", ["'job.yaml'", "Did you mean 'trainer.max_steps'?"]),
         ("trainr:\n  max_steps: 3\n", ["Did you mean 'trainer'?"]),
         ("trainer:\n\tmax_steps: 3\n", ["not valid YAML", "job.yaml", "line 3"]),
         ("seed: 1\nseed: 2\n", ["duplicate key seed"]),

@@ -100,7 +100,7 @@ class Named(Whole):
 
 
 def save_load_and_resume(cls):
-    cfg = OmegaConf.create({"size": 3, "model": {"width": "${size}"}, "betas": [0.9, 0.99], "unread": "???"})
+    cfg = OmegaConf.create({"size": 3, "model": {"width": "${size}"}, "betas": [0.9, 0.99], "more": {"unread": "???"}})
     loader = torch.utils.data.DataLoader(torch.ones(4, 2))
     model, path = cls(cfg), None
     for epochs in (1, 2):  # the loaded module must save as well as the first one

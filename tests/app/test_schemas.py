@@ -74,7 +74,7 @@ def test_strategy_choice_does_what_its_name_says(choice):
 def test_strategy_options_are_taken_as_people_type_them():
     typed = ["compression=BF16", "hang_timeout_s=off", "seed=1e3", "bucket_mb='25'", "exact_eval=no", "pin_cpus=off"]
     typed += ["deterministic=Warn", "groups={odd:[1,3]}"]
-    options = instantiate(composed(*(f"{'+' * ('{' in each)}strategy.{each}" for each in typed)).strategy).options
+    options = instantiate(composed(*(f"strategy.{each}" for each in typed)).strategy).options
     assert (options.compression, options.hang_timeout_s, options.seed, options.bucket_mb) == ("bf16", None, 1000, 25)
     assert (options.exact_eval, options.pin_cpus, options.deterministic) == (False, False, "warn")
     assert options.groups == {"odd": [1, 3]}

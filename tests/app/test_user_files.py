@@ -33,6 +33,12 @@ def test_config_is_read_in_any_form(encoding, newline):
     assert yaml.safe_load(output[output.index("seed:") :])["model"]["prompt"] == FRENCH.strip()
 
 
+def test_config_may_have_a_title_and_no_break_spaces():
+    Path("conf/recipe").mkdir(parents=True)
+    Path("conf/recipe/mine.yaml").write_text("---\n# Mine\n# @package _global_\ntrainer:\n\xa0 max_steps:\xa07\n")
+    assert yaml.safe_load(succeeded(alone("-cd", "conf", "recipe=mine", "--cfg", "job")))["trainer"]["max_steps"] == 7
+
+
 def test_users_file_hides_ours_of_the_same_name():
     Path("conf/model").mkdir(parents=True)
     Path("conf/model/gpt.yaml").write_text("_target_: mine.GPT\n")
@@ -57,6 +63,12 @@ def test_character_cut_by_a_block_does_not_mislead(monkeypatch):
     monkeypatch.setattr(text_files, "BLOCK", 1001)
     path = Path("one line.txt").absolute()
     path.write_text("吾輩は猫である。名前はまだ無い。" * 100)
+    assert text_files.as_utf8(path) == path
+
+
+def test_utf8_that_is_not_prose_is_left_as_it_is():
+    path = Path("symbols.txt").absolute()
+    path.write_text("§¶±°\x1b[0m©®µ¼¿" * 50)
     assert text_files.as_utf8(path) == path
 
 

@@ -27,6 +27,7 @@ def look_inside_a_job():
         found.extend([job.task_config is cfg, job.config.hydra.runtime.output_dir])
         job.callbacks.append(noting)
 
+    task.__module__ = "__main__"
     sys.argv = ["app", "hydra.run.dir=run"]
     hydra.main(version_base="1.3")(task)()
     return *found, noting.ended
