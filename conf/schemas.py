@@ -103,13 +103,6 @@ class NonFiniteGuardConf(Built):
 
 
 @dataclass
-class NonFiniteGuardConf(Built):
-    _target_: str = "lightning_coll.callbacks.NonFiniteGuard"
-    action: str = "stop"
-    max_skips: Number = 10
-
-
-@dataclass
 class CommStatsConf(Built):
     _target_: str = "lightning_coll.callbacks.CommStats"
     every_n_steps: OptionalNumber = None
@@ -169,7 +162,6 @@ SCHEMAS = {
     "coll_rank_logging": RankLoggingConf,
     "coll_checkpoint": CheckpointConf,
     "coll_replica_check": ReplicaCheckConf,
-    "coll_non_finite_guard": NonFiniteGuardConf,
     "coll_non_finite_guard": NonFiniteGuardConf,
     "coll_comm_stats": CommStatsConf,
     "coll_trainer": TrainerConf,

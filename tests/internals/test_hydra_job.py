@@ -7,9 +7,10 @@ import sys
 import hydra
 import lightning.pytorch as pl
 from hydra.experimental.callback import Callback
+from lightning.fabric.strategies.launchers.subprocess_script import _ChildProcessObserver
 
-from lightning_coll.strategy.internals.hydra_job import running_job, steer_children
-from tests.harness import run_ranks
+from lightning_coll.strategy.internals.hydra_job import running_job, spare_this_process, steer_children
+from tests.harness import launch, run_ranks
 
 
 class Noting(Callback):
@@ -46,3 +47,16 @@ def test_children_get_the_handover_and_their_list_is_the_launchers(monkeypatch):
     assert lists[0] is strategy.launcher.procs and "HANDED" not in os.environ
     seen = [(command[-1], env["HANDED"], env["LOCAL_RANK"]) for command, env in lists[0]]
     assert seen == [("a=1", "over", "1"), ("a=1", "over", "2")]
+
+
+def watch_a_failing_child(spared):
+    child = subprocess.Popen(["sh", "-c", "read line; exit 3"], stdin=subprocess.PIPE)
+    observer = _ChildProcessObserver(os.getpid(), [child], sleep_period=0.01)
+    observer.start()
+    spare_this_process(lambda: spared)
+    child.stdin.close()
+    observer.join()
+
+
+def test_launcher_kills_this_process_unless_it_is_spared():
+    assert [launch(watch_a_failing_child, 1, spared)[0].code for spared in (True, False)] == [0, -9]

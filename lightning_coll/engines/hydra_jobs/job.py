@@ -1,9 +1,11 @@
 """The Hydra job that this process is running: its folder, its clock, and the ranks that it started."""
 
 import contextlib
+import faulthandler
 import os
 import shutil
 import subprocess
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,7 @@ _LAUNCH_VARIABLES = (
     *("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE", "OMP_NUM_THREADS"),
     LAYOUT_VARIABLE,
 )
+_UNWIND_S = 30.0
 
 
 class Job(Callback):
@@ -35,7 +38,8 @@ class Job(Callback):
         self.exit_timeout_s: float | None = None
         """How long the ranks that this one started may outlast its job."""
         self._children: list[subprocess.Popen[Any]] = []
-        self._in_sweep = config.hydra.mode == RunMode.MULTIRUN
+        self._ended = threading.Event()
+        self.in_sweep = config.hydra.mode == RunMode.MULTIRUN
         self._abandoned: Path | None = None
         self._variables = {name: os.environ.get(name) for name in _LAUNCH_VARIABLES}
         self._threads = torch.get_num_threads()
@@ -66,6 +70,10 @@ class Job(Callback):
         """Take note of the launcher's list of ranks."""
         self._children = children
 
+    def ends_by_itself(self) -> bool:
+        """For another thread, once a rank has failed: wait to see whether this one gets out of the job."""
+        return self._ended.wait(_UNWIND_S)
+
     def kill_children(self) -> None:
         """End the ranks that this one started."""
         children = list(self._children)
@@ -77,7 +85,7 @@ class Job(Callback):
     def follow(self, folder: Path, clock: Clock) -> None:
         """Take over rank 0's time, and its folder if the time went into the name, where no callback has done so."""
         clock.pin(self.config, self._task_config)
-        naming = OmegaConf.to_yaml(self.config.hydra["sweep" if self._in_sweep else "run"])
+        naming = OmegaConf.to_yaml(self.config.hydra["sweep" if self.in_sweep else "run"])
         if folder == self.folder or "${now:" not in naming:
             return
         self._abandoned = self.folder
@@ -93,7 +101,10 @@ class Job(Callback):
         unpin()
         if self._abandoned is not None:
             self._clear_away(self._abandoned)
-        if self._in_sweep:
+        if self.in_sweep:
+            self._ended.set()
+            if job_return.status == JobStatus.FAILED:
+                faulthandler.cancel_dump_traceback_later()  # the watchdog's deadline for this process to exit
             try:
                 self._end_ranks(job_return)
             finally:

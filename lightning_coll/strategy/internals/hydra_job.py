@@ -3,6 +3,7 @@
 import inspect
 import os
 import sys
+import threading
 from collections.abc import Callable
 from functools import partial
 from subprocess import Popen
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 from hydra.core.utils import run_job
 from hydra.experimental.callback import Callback
+from lightning.fabric.strategies.launchers.subprocess_script import _ChildProcessObserver
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from omegaconf import DictConfig
@@ -47,6 +49,18 @@ def steer_children(
     launcher = strategy.launcher
     if isinstance(launcher, _SubprocessScriptLauncher):
         vars(launcher)["_call_children_scripts"] = partial(_start_children, launcher, handover, started)
+
+
+def spare_this_process(is_spared: Callable[[], bool]) -> None:
+    """Lightning answers a failed child by killing this process too. Have it ask ``is_spared``, which may block."""
+
+    def terminate_all(observer: _ChildProcessObserver) -> None:
+        if not is_spared():
+            type(observer)._terminate_all(observer)
+
+    for thread in threading.enumerate():
+        if isinstance(thread, _ChildProcessObserver):
+            vars(thread).setdefault("_terminate_all", partial(terminate_all, thread))
 
 
 def _start_children(

@@ -12,7 +12,8 @@ from typing_extensions import override
 from lightning_coll.engines.hydra_jobs.clock import Clock
 from lightning_coll.engines.hydra_jobs.containers import dotted, without_omegaconf
 from lightning_coll.engines.hydra_jobs.job import Job
-from lightning_coll.strategy.internals.hydra_job import running_job, steer_children
+from lightning_coll.engines.hydra_jobs.one_run import started_from_outside
+from lightning_coll.strategy.internals.hydra_job import running_job, spare_this_process, steer_children
 from lightning_coll.strategy.parts.part import Part
 
 if TYPE_CHECKING:
@@ -26,6 +27,12 @@ class HydraRun(Part):
         super().__init__(strategy)
         self._for_spawned: tuple[DictConfig, Clock] | None = None
         _job()  # stop its clock as early as we can
+
+    @property
+    def runs_a_sweep(self) -> bool:
+        """Whether this process has further jobs to run, each with new ranks, so that it should outlive a failure."""
+        job = _job()
+        return job is not None and job.in_sweep and not started_from_outside()
 
     def end_local_ranks(self) -> None:
         """After a failure, end the ranks that this one started for the Hydra job."""
@@ -48,6 +55,8 @@ class HydraRun(Part):
             setup_globals()
             HydraConfig.instance().set_config(config)
             clock.pin()
+        if (job := _job()) is not None and self.runs_a_sweep:
+            spare_this_process(job.ends_by_itself)
 
     @override
     def after_process_group(self) -> None:
