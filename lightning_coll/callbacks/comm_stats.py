@@ -94,7 +94,7 @@ class _Run:
 
     def __init__(self, options: CommStats, trainer: Trainer, strategy: CollStrategy) -> None:
         self._trainer, self._strategy = trainer, strategy
-        self._interval = options.every_n_steps or trainer.log_every_n_steps or 50
+        self._interval = options.every_n_steps or trainer.log_every_n_steps or 50  # type: ignore[attr-defined]
         self._timeline_steps = options.timeline_steps if options.timeline else 0
         self._hosts = strategy.control.gather("CommStats", socket.gethostname())
         self.meter = StepMeter(trainer, strategy, self._after_step)  # right after an exchange, so the clocks line up

@@ -1,5 +1,7 @@
 """Binds this process to one device."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 
@@ -62,7 +64,7 @@ def pci_address(device: torch.device) -> str | None:
     """A GPU's name in sysfs. CUDA is asked, so any form of ``CUDA_VISIBLE_DEVICES`` is right."""
     if device.type != "cuda":
         return None
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack these fields
     return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
 
 

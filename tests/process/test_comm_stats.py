@@ -144,6 +144,19 @@ def test_validation_is_not_part_of_a_step():
     assert "step 2" in (text := Path("timeline.json").read_text()) and "validation" not in text
 
 
+def test_a_run_resumed_after_validation_counts_its_own_steps():
+    def fit(**options):
+        module = Tiny()
+        module.val_dataloader, module.validation_step = module.test_dataloader, lambda *_: None
+        return logged(module=module, stats={"every_n_steps": 1}, val_check_interval=2, **options)
+
+    def run():
+        fit(max_steps=2, more=[RankZeroCheckpoint(dirpath="saved", filename="{step}", save_on_train_epoch_end=False)])
+        fit(max_steps=5, ckpt_path="saved/step=2.ckpt")
+
+    assert re.findall(r"as the mean of (\d+)", succeeded(run, 2)[0]) == ["2", "3"]
+
+
 def judged(extra_s, step_s=0.1, interval=10):
     """The step at which each rank is named, where ``extra_s[rank, step]`` is work beyond the usual."""
     stragglers, found = Stragglers(0.2), {}
