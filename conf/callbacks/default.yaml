@@ -4,5 +4,4 @@ defaults:
   - checkpoint
   - replica_check
   - non_finite_guard
-  - non_finite_guard
   - comm_stats

@@ -66,7 +66,7 @@ def test_sweep_gives_each_job_its_ranks_and_outlives_a_failure(own, tmp_path):
     assert not Path("outputs").exists()
 
 
-def test_shipped_app_trains_resumes_and_loads_with_weights_only():
+def test_shipped_app_trains_and_loads_with_weights_only():
     arguments = (*QUIET, "hydra.run.dir=run", "model.width=8", "trainer.max_epochs=1")
     assert "Final loss" in succeeded(*launched(2, *arguments, module="lightning_coll.examples.own_app"))
     path = "run/checkpoints/last.ckpt"
@@ -75,12 +75,14 @@ def test_shipped_app_trains_resumes_and_loads_with_weights_only():
     assert Regression.load_from_checkpoint(path, weights_only=True).net[0].out_features == 8
 
 
-class Whole(pl.LightningModule):
-    """Takes its config as its only hyperparameter."""
+class Configured(pl.LightningModule):
+    """Keeps its config as its hyperparameters, or as the one named ``cfg``."""
+
+    whole = True
 
     def __init__(self, cfg):
         super().__init__()
-        self.save_hyperparameters(cfg)
+        self.save_hyperparameters(cfg if self.whole else "cfg")
         self.net, self.betas = torch.nn.Linear(2, cfg.model.width), cfg.betas
 
     def training_step(self, batch):
@@ -92,28 +94,22 @@ class Whole(pl.LightningModule):
         return optimizer
 
 
-class Named(Whole):
-    def __init__(self, cfg):
-        super().__init__(cfg)
-        self._hparams.clear()
-        self.save_hyperparameters()
-
-
-def save_load_and_resume(cls):
+def save_load_and_resume(whole):
+    Configured.whole = whole
     cfg = OmegaConf.create({"size": 3, "model": {"width": "${size}"}, "betas": [0.9, 0.99], "more": {"unread": "???"}})
     loader = torch.utils.data.DataLoader(torch.ones(4, 2))
-    model, path = cls(cfg), None
+    model, path = Configured(cfg), None
     for epochs in (1, 2):  # the loaded module must save as well as the first one
         trainer = make_trainer(max_epochs=epochs)
         trainer.fit(model, loader, ckpt_path=path, weights_only=True)
         trainer.save_checkpoint(path := f"{epochs}.ckpt")
-        model = cls.load_from_checkpoint(path, weights_only=True)
+        model = Configured.load_from_checkpoint(path, weights_only=True)
     return trainer.global_step, model.net.out_features, list(model.betas)
 
 
-@pytest.mark.parametrize("cls", [Whole, Named])
-def test_config_in_hyperparameters_survives_weights_only(cls):
-    assert run_ranks(save_load_and_resume, 1, cls) == [(8, 3, [0.9, 0.99])]
+@pytest.mark.parametrize("whole", [True, False])
+def test_config_in_hyperparameters_survives_weights_only(whole):
+    assert run_ranks(save_load_and_resume, 1, whole) == [(8, 3, [0.9, 0.99])]
 
 
 CLI_CONFIG = """
