@@ -206,6 +206,8 @@ def _run(start: Callable[[], _Started], operand: Operand, group: Group, async_op
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
     elif not isinstance(stream, torch.cuda.Stream):
         raise TypeError(f"stream={stream!r}: expected a torch.cuda.Stream, or None.")
+    elif operand.tensor.is_cuda:
+        operand.tensor.record_stream(stream)  # the caller may drop it before that stream has read it
     # A tensor that was made during evaluation can be changed in inference mode only.
     with on_stream(stream), torch.inference_mode(operand.tensor.is_inference()):
         handle = Handle(*start(), stream)

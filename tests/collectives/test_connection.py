@@ -71,6 +71,8 @@ def test_launches_that_cannot_work_are_refused():
         start_as(open_mpi, address=False)
         errors = [error_of(collectives.init), error_of(lambda: trainer().fit(Probe()))]
         errors += [error_of(lambda: trainer(devices=1)), error_of(lambda: trainer(start_method="spawn"))]
+        set_launch_variables(**sbatch())
+        errors.append(error_of(lambda: pl.Trainer(accelerator="cpu", devices=1, num_nodes=2, strategy="coll")))
         set_launch_variables(RANK=1, WORLD_SIZE=2)
         errors += [error_of(collectives.init), error_of(lambda: collectives.init(timeout_s=0))]
         set_launch_variables()
@@ -80,7 +82,13 @@ def test_launches_that_cannot_work_are_refused():
 
     expected = ["lightning-coll[mpi]', or pass MASTER_ADDR"] * 2
     expected += ["of 2 (openmpi), with 2 on this host, but the Trainer has devices=1", "Remove start_method"]
-    expected += ["Set MASTER_ADDR", "timeout_s=0", "no backend 'glu'", "already rank 0 of 1"]
+    expected += [
+        "`srun --nodes=2 --ntasks-per-node=1`",
+        "Set MASTER_ADDR",
+        "timeout_s=0",
+        "no backend 'glu'",
+        "already rank 0 of 1",
+    ]
     for errors in run_ranks(attempt, 2):
         for error, part in zip(errors, expected, strict=True):
             assert error.startswith("ConfigError") and part in error, error
@@ -104,10 +112,13 @@ def test_lightning_forks_the_ranks(variables):
     assert outcome.value == ((0, 0, 1), 1)
 
 
-def test_a_plugin_keeps_the_tasks_of_srun_apart():
+@pytest.mark.parametrize(
+    "how", [{"plugins": [LightningEnvironment()]}, {"cluster_environment": LightningEnvironment()}]
+)
+def test_the_tasks_of_srun_can_be_kept_apart(how):
     def train():
         start_as(srun, address=False)
-        trainer(devices=1, plugins=[LightningEnvironment()]).fit(model := Probe())
+        trainer(devices=1, **how).fit(model := Probe())
         return model.observed, model.weight.item()
 
     assert run_ranks(train, 2) == [((0, 0, 1), -1)] * 2

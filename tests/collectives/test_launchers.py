@@ -96,3 +96,13 @@ def test_mpirun_starts_the_doctor_with_an_address_on_one_rank_only():
     assert (report["ok"], report["launcher"], report["differences"]) == (True, "openmpi", {})
     assert [(facts["rank"], facts["local_rank"]) for facts in report["ranks"]] == [(0, 0), (1, 1)]
     assert report["ranks"][1]["variables"]["MASTER_ADDR"] == "localhost"
+
+
+@needs_open_mpi
+def test_mpirun_starts_the_app():
+    app = ["lightning-coll", "trainer.max_steps=2", "trainer.limit_val_batches=1"]
+    result = run_command(mpirun("-n", 2, *app), env=CPU)
+    assert result.returncode == 0, result.stdout
+    (folder,) = Path("outputs").glob("*/*")
+    assert sorted(log.name for log in folder.glob("rank*.log")) == ["rank0.log", "rank1.log"]
+    assert result.stdout.count("Connected 2 rank(s) over gloo") == 1, result.stdout
