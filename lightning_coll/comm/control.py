@@ -6,7 +6,7 @@ also carries requests to stop and to reduce logged values, which thus cost no me
 """
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -15,13 +15,40 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from lightning_coll.comm.calls import Turn, take_turn, waiting
+from lightning_coll.comm.calls import take_turn, waiting
 from lightning_coll.errors import RankMismatchError
 from lightning_coll.local.call_site import user_line
 
 T = TypeVar("T")
 
-MAX_VALUES = 13
+_FRAME_SIZE = 16
+# Up to this many ranks, each sends its frame straight to the others: a quarter of the cost of gloo's all-reduce.
+_DIRECT_RANKS = 4
+_FRAME_TAG = 1
+
+
+class _Frames:
+    """Lasting buffers for the exchange of frames, one row per rank."""
+
+    def __init__(self, process_group: dist.ProcessGroup) -> None:
+        self._group, self._rank, size = process_group, process_group.rank(), process_group.size()
+        self._peers = [peer for peer in range(size) if peer != self._rank and size <= _DIRECT_RANKS]
+        self._array = np.zeros((1 + len(self._peers), _FRAME_SIZE), dtype=np.int64)
+        with torch.inference_mode(False):  # gloo's own thread may not write to an inference tensor
+            self._own, *self._others = ([torch.from_numpy(row)] for row in self._array)
+
+    def maximum(self, frame: list[int]) -> list[int]:
+        assert len(frame) <= _FRAME_SIZE
+        group = self._group
+        self._array[0, : len(frame)] = frame
+        if self._peers:
+            works = [group.recv(row, peer, _FRAME_TAG) for peer, row in zip(self._peers, self._others, strict=True)]
+            works += [group.send(self._own, peer, _FRAME_TAG) for peer in self._peers]
+        else:
+            works = [group.allreduce(self._own, dist.ReduceOp.MAX)]
+        for work in works:
+            work.wait()
+        return list(map(max, zip(*self._array[:, : len(frame)].tolist(), strict=True)))
 
 
 class ControlChannel:
@@ -30,6 +57,7 @@ class ControlChannel:
     def __init__(self, ranks: Sequence[int], process_group: dist.ProcessGroup | None) -> None:
         self.ranks = tuple(ranks)
         self.process_group = process_group if len(self.ranks) > 1 else None
+        self._frames = None if self.process_group is None else _Frames(self.process_group)
         self.stop_request = 0
         """Set to a signal number, from anywhere, to ask all ranks to stop."""
         self.agreed_stop = 0
@@ -41,36 +69,32 @@ class ControlChannel:
         self.frames = 0
         """Frames finished so far."""
 
-    def start_vote(self, call: str, values: Sequence[int] = (), shown: str | None = None) -> Callable[[], list[int]]:
-        """Start a vote. The returned function waits for it and gives each value's maximum over the ranks.
+    def __reduce__(self) -> tuple:
+        return type(None), ()  # a connection cannot travel, but what refers to it may
+
+    def vote(self, call: str, values: Sequence[int] = (), shown: str | None = None) -> list[int]:
+        """Check that all ranks are in ``call``, and return each value's maximum. With no values, a barrier.
 
         ``shown`` stands for the call and its line in reports; unlike ``call``, it may differ between ranks.
         """
-        assert len(values) <= MAX_VALUES
         key = _hash(call)
-        frame = np.zeros(4 + MAX_VALUES, dtype=np.int64)
-        frame[: 4 + len(values)] = (key, -key, self.stop_request, self.log_request, *values)
-        started = self._start_max(frame)
-
-        def finish() -> list[int]:
-            self._wait(shown or call, started)
-            largest, negated_smallest, stop, log, *result = frame.tolist()
-            if largest != -negated_smallest:
-                raise self._mismatch(call, shown)
-            self.agreed_stop, self.agreed_log = stop, log
-            self.frames += 1
-            return result[: len(values)]
-
-        return finish
-
-    def vote(self, call: str, values: Sequence[int] = (), shown: str | None = None) -> list[int]:
-        """Check that all ranks are in ``call``, and return each value's maximum. With no values, a barrier."""
-        return self.start_vote(call, values, shown)()
+        frame = [key, -key, self.stop_request, self.log_request, *map(int, values)]
+        if self._frames is not None:
+            with waiting(shown or call, self.ranks, take_turn(self.process_group)):
+                frame = self._frames.maximum(frame)
+        largest, negated_smallest, stop, log, *result = frame
+        if largest != -negated_smallest:
+            raise self._mismatch(call, shown)
+        self.agreed_stop, self.agreed_log = stop, log
+        self.frames += 1
+        return result
 
     def any_of(self, call: str, flags: Sequence[bool]) -> list[bool]:
         """OR any number of flags. Unchecked: it must directly follow a vote."""
         merged = np.array(flags, dtype=np.uint8)
-        self._wait(call, self._start_max(merged))
+        if self.process_group is not None:
+            with self._blocking(call):
+                dist.all_reduce(torch.from_numpy(merged), dist.ReduceOp.MAX, self.process_group)
         return merged.astype(bool).tolist()
 
     def gather(self, call: str, value: T) -> list[T]:
@@ -96,19 +120,6 @@ class ControlChannel:
             with self._blocking(call):
                 dist.broadcast_object_list(box, root, group=self.process_group, device=torch.device("cpu"))
         return box[0]
-
-    def _start_max(self, array: np.ndarray) -> tuple[Turn | None, dist.Work] | None:
-        if self.process_group is None:
-            return None
-        with torch.inference_mode(False):  # gloo's own thread may not write to an inference tensor
-            tensor = torch.from_numpy(array)
-            return take_turn(self.process_group), self.process_group.allreduce([tensor], dist.ReduceOp.MAX)
-
-    def _wait(self, call: str, started: tuple[Turn | None, dist.Work] | None) -> None:
-        if started is not None:
-            turn, work = started
-            with waiting(call, self.ranks, turn):
-                work.wait()
 
     @contextmanager
     def _blocking(self, call: str) -> Iterator[None]:
