@@ -123,6 +123,9 @@ class CollStrategy(DDPBase):
             process_group_backend=process_group_backend,
             start_method=self.options.start_method,  # type: ignore[arg-type]
         )
+        self._build_parts()
+
+    def _build_parts(self) -> None:
         self.patches = Patches()
         self.connection = Connection(self)
         self.determinism = Determinism(self)
@@ -137,6 +140,20 @@ class CollStrategy(DDPBase):
         self.metrics = Metrics(self)
         self.preemption = Preemption(self)
         self._parts = [part for part in vars(self).values() if isinstance(part, Part)]
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        if self.patches:  # in mid-run, as for a spawned loader worker: the parts hold threads and connections
+            state = {name: value for name, value in state.items() if not isinstance(value, Part | Patches)}
+            del state["_parts"]
+        return state
+
+    @override
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_parts" not in state:
+            self._build_parts()
 
     def _each_part(self, hook: Callable[..., None], *args: Any) -> None:
         for part in self._parts:

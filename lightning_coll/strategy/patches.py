@@ -2,9 +2,23 @@
 
 from collections.abc import Callable
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 _ABSENT = object()
+
+
+class _Replacement(partial):
+    """Pickles as what it replaced, so that a Trainer in mid-run can travel to a loader's worker."""
+
+    reduced: tuple
+
+    def __reduce__(self) -> tuple:
+        return self.reduced
+
+
+def _same(value: Any) -> Any:
+    return value
 
 
 class Patches:
@@ -13,9 +27,15 @@ class Patches:
     def __init__(self) -> None:
         self._saved: list[tuple[object, str, Any]] = []
 
+    def __bool__(self) -> bool:
+        return bool(self._saved)
+
     def set(self, target: object, name: str, value: Any) -> None:
         """Shadow ``target.name`` with ``value``."""
-        getattr(target, name)  # fail now if a Lightning release renamed it
+        replaced = getattr(target, name)  # fails now if a Lightning release renamed it
+        if isinstance(value, FunctionType | partial):
+            value = _Replacement(value)
+            value.reduced = (_same, (replaced,)) if name in vars(target) else (getattr, (target, name))
         self._saved.append((target, name, vars(target).get(name, _ABSENT)))
         vars(target)[name] = value
 

@@ -17,6 +17,9 @@ class FedLoader(CombinedLoader):
 
     feed: Feed
 
+    def __reduce__(self) -> tuple:
+        return CombinedLoader, ([],)  # it is under way, and a copy of the Trainer has no use for it
+
     def __iter__(self) -> "FedLoader":
         return self
 

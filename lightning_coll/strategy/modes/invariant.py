@@ -61,10 +61,10 @@ class InvariantAllReduce(AllReduce):
         patches, loop = self.strategy.patches, self.trainer.fit_loop.epoch_loop.automatic_optimization
         patches.wrap(self.strategy.precision_plugin, "clip_grad_by_norm", self.clip_by_norm)
         # Dividing by the accumulation and then by the world size would round differently for each.
-        result, count = loop.output_result_cls.from_training_step_output, self.options.micro_batches_per_step
-        patches.set(
-            loop, "output_result_cls", SimpleNamespace(from_training_step_output=lambda out, _: result(out, count))
-        )  # type: ignore[arg-type]
+        result = SimpleNamespace(from_training_step_output=loop.output_result_cls.from_training_step_output)
+        count = self.options.micro_batches_per_step
+        patches.wrap(result, "from_training_step_output", lambda divide, output, _: divide(output, count))
+        patches.set(loop, "output_result_cls", result)
 
     @override
     def teardown(self) -> None:
