@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.tuner import Tuner
 
 from lightning_coll.callbacks.rank_zero_checkpoint import RankZeroCheckpoint
 from lightning_coll.errors import CheckpointError
-from tests.checkpoints.toy import Toy, between_fits, fit, flip, names, read, toy_trainer
+from tests.checkpoints.toy import Toy, assert_same, between_fits, fit, flip, names, read, toy_trainer
 from tests.harness import launch, run_ranks
 
 
@@ -96,3 +97,23 @@ def test_restarts_find_their_files_and_do_not_pile_them_up():
     run_ranks(restarts, 2)
     assert names("run") == ["step=6.ckpt", "step=7.ckpt"], "only a file that was asked for by name is kept"
     assert [str(path) for path in Path("nested").rglob("*.ckpt")] == ["nested/step=6/model.ckpt"]
+
+
+def tuning_and_testing():
+    model = Toy()
+    model.lr = 0.01
+    best = RankZeroCheckpoint("run", "{step}", monitor="val_loss", save_last=True)
+    trainer = toy_trainer(best, max_epochs=2, limit_val_batches=2, strategy={"grad_sync": "reduce_scatter"})
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    Tuner(trainer).lr_find(model, num_training=4, update_attr=False)
+    assert_same(model.state_dict(), before)
+    assert names("run") == []
+    trainer.fit(model)
+    (result,) = trainer.validate(ckpt_path="best", verbose=False)
+    assert result["val_loss"] == best.best_model_score.item()
+    trainer.validate(ckpt_path="last", verbose=False)
+    assert trainer.ckpt_path == best.last_model_path
+
+
+def test_the_tuner_and_best_read_what_was_written():
+    run_ranks(tuning_and_testing, 2)

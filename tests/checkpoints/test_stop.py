@@ -132,6 +132,35 @@ def test_stops_in_a_window_in_evaluation_at_the_end_and_during_a_write():
     run_ranks(special_moments, 2)
 
 
+class ByHand(Toy):
+    """Steps after every third batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(super().training_step(batch, batch_idx))
+        if batch_idx % 3 == 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+
+def stepping_by_hand():
+    expected = weights(fit(model=ByHand(), max_epochs=2))
+    for step in (0, 1):
+        trainer = toy_trainer(RankZeroCheckpoint(f"run{step}"), At("on_train_batch_start", step, send(), [1]))
+        with pytest.raises(SystemExit, match="143"):
+            trainer.fit(ByHand())
+        resumed = fit(RankZeroCheckpoint(f"run{step}"), model=ByHand(), ckpt_path="last", max_epochs=2)
+        assert resumed.ckpt_path.endswith("last.ckpt")
+        assert_same(weights(resumed), expected)
+
+
+def test_a_stop_under_manual_optimization_loses_no_gradient():
+    run_ranks(stepping_by_hand, 2)
+
+
 def averaging():
     def callbacks(folder):
         return RankZeroCheckpoint(folder), EMAWeightAveraging(decay=0.9)
