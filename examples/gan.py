@@ -28,11 +28,11 @@ class GAN(pl.LightningModule):
         self.generator, self.critic = mlp(NOISE, width, 2), mlp(2, width, 1)
 
     def forward(self, count: int) -> Tensor:
-        return self.generator(torch.randn(count, NOISE, device=self.device, dtype=self.dtype))
+        return self.generator(torch.randn(count, NOISE, device=self.device).to(self.dtype))
 
     def training_step(self, batch: list[Tensor]) -> None:
         (real,) = batch
-        generator_optimizer, critic_optimizer = self.optimizers()  # type: ignore[misc]
+        generator_optimizer, critic_optimizer = self.optimizers()  # type: ignore[attr-defined]
 
         with self.toggled_optimizer(critic_optimizer):
             critic_loss = F.softplus(-self.critic(real)).mean() + F.softplus(self.critic(self(len(real)))).mean()

@@ -83,7 +83,7 @@ def _bad_entry(error: OmegaConfBaseException) -> str:
     key, parent = str(error.full_key), error.parent_node
     if isinstance(error, ConfigAttributeError | ConfigKeyError) and isinstance(parent, DictConfig):
         prefix = key.removesuffix(str(error.key))
-        siblings = [f"{prefix}{name}" for name in parent if not str(name).startswith("_") and name != "hydra"]
+        siblings = [f"{prefix}{name!s}" for name in parent if not str(name).startswith("_") and name != "hydra"]
         message = unknown("key", key, dict.fromkeys([*siblings, *(() if prefix else _GROUPS)]), _keys(parent))
         is_open = prefix and error.object_type in (dict, None)
         return f"{message}\nTo pass a key that the config does not list, write +{key}=VALUE." if is_open else message

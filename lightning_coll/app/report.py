@@ -61,7 +61,7 @@ class Report(Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         saver = trainer.checkpoint_callback
         # One that saves at intervals leaves out the steps since the last of them.
-        is_unsaved = self._saved_at != trainer.global_step and not trainer.fast_dev_run
+        is_unsaved = self._saved_at != trainer.global_step and not trainer.fast_dev_run  # type: ignore[attr-defined]
         if is_unsaved and isinstance(saver, ModelCheckpoint) and saver.save_last:
             path = saver.format_checkpoint_name({}, f"step={trainer.global_step}")
             trainer.save_checkpoint(path, saver.save_weights_only)

@@ -92,7 +92,8 @@ class Job(Callback):
         folder.mkdir(parents=True, exist_ok=True)
         if Path.cwd() == self._abandoned.resolve():
             os.chdir(folder)
-        for hydra in (self.config.hydra, HydraConfig.get()):
+        nodes: list[Any] = [self.config.hydra, HydraConfig.get()]
+        for hydra in nodes:
             with read_write(hydra.runtime):
                 hydra.runtime.output_dir = str(folder)
 

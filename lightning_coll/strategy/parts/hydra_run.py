@@ -61,7 +61,7 @@ class HydraRun(Part):
     @override
     def after_process_group(self) -> None:
         job = _job()
-        first = self.strategy.control.broadcast("Hydra's folder", job and (job.folder, job.clock()))
+        first = self.strategy.control.broadcast("Hydra's folder", (job.folder, job.clock()) if job else None)
         if job is not None and first is not None:
             job.follow(*first)
 
