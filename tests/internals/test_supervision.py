@@ -7,7 +7,7 @@ import threading
 import lightning.pytorch as pl
 from lightning.fabric.strategies.launchers.subprocess_script import _ChildProcessObserver
 
-from lightning_coll.strategy.internals.supervision import batches_done, before_launcher_kills
+from lightning_coll.strategy.internals.supervision import after_loops, batches_done, before_launcher_kills
 from lightning_coll.strategy.patches import Patches
 from tests.harness import run_ranks
 from tests.watchdog.drill import Scripted, loader
@@ -24,6 +24,25 @@ def count_batches():
 
 def test_the_loops_count_finished_batches():
     assert run_ranks(count_batches, 1) == [((3, 0), (3, 2))]
+
+
+def order_of_endings():
+    seen = []
+
+    class Last(pl.Callback):
+        def on_test_end(self, trainer, module):
+            seen.append("hook")
+
+        def teardown(self, trainer, module, stage):
+            seen.append("teardown")
+
+    trainer = pl.Trainer(accelerator="cpu", devices=1, logger=False, callbacks=[Last()], enable_progress_bar=False)
+    after_loops(trainer, Patches(), lambda: seen.append("action"))
+    return list(trainer.test(Scripted(), loader(), verbose=False)[0]), seen
+
+
+def test_an_action_runs_after_the_loops_hooks_and_keeps_their_results():
+    assert run_ranks(order_of_endings, 1) == [(["test_loss"], ["hook", "action", "teardown"])]
 
 
 def test_the_observer_runs_our_action_before_it_kills():

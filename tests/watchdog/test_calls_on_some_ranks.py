@@ -82,20 +82,27 @@ def test_a_slow_member_of_another_group_is_no_deadlock():
     Ending(3, lambda: fit(chain, {"groups": {"pair": [1, 2]}}) and None).assert_healthy()
 
 
-@side_by_side((0, False), (1, False), (0, True), (1, True))
-def test_a_call_after_the_others_have_exited(caller, apart):
+def test_a_call_in_the_last_hook():
     class Late(pl.Callback):
         def on_train_end(self, trainer, module):
-            if trainer.global_rank == caller:
+            if trainer.is_global_zero:
                 trainer.strategy.barrier()
 
-    ending = Ending(2, lambda: fit(callbacks=[Late()], apart=apart) and None)
-    line = line_of(Late, ".barrier")
+    assert_named(Ending(2, lambda: fit(callbacks=[Late()])), line_of(Late, ".barrier"))
+
+
+@side_by_side((0, False), (1, False), (0, True), (1, True))
+def test_a_run_that_the_others_do_not_stay_for(caller, apart):
+    def run():
+        trainer = fit(apart=apart)
+        if trainer.global_rank == caller:
+            trainer.test(trainer.lightning_module, trainer.train_dataloader)
+
+    ending = Ending(2, run)
     assert ending.codes[caller] == 1
-    assert line in ending.outputs[caller]
+    report = ending.files[0].read_text()
+    assert f"at {line_of(run, '.test(')}, but rank {1 - caller} exited without calling it." in report
     assert "Every rank must call it" in ending.outputs[caller]
-    if ending.files:
-        assert f"rank {1 - caller} exited without calling it" in ending.files[0].read_text()
 
 
 def test_a_save_on_rank_zero_after_the_fit_names_its_line():

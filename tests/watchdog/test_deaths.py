@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
 from tests.watchdog.drill import STRIKE, Ending, fit, line_of, side_by_side, strike
 
@@ -74,6 +74,12 @@ def test_save_on_exception_calls_no_collective_and_leaves_a_checkpoint(culprit, 
 def test_neither_a_clean_exit_nor_the_users_own_network_error_is_mistaken(error):
     ending = Ending(2, lambda: fit(raising(1, error=error)))
     assert f"Rank 1 failed with {type(error).__name__}" in ending.report()
+    assert ending.codes == [1, 1]
+
+
+def test_an_exception_in_the_last_hook_fails_every_rank():
+    ending = Ending(2, lambda: fit(callbacks=[LambdaCallback(on_train_end=lambda _, module: raising(1)(module))]))
+    assert "Rank 1 failed with ValueError" in ending.report()
     assert ending.codes == [1, 1]
 
 

@@ -72,17 +72,20 @@ def test_an_agreed_stop_is_no_failure():
 
 
 class SlowTail(pl.Callback):
-    """One rank stays in the run until the other has exited."""
+    """One rank stays in the teardown until the other has exited."""
 
     def __init__(self, slow_rank, hold_gil):
         self.slow_rank, self.hold_gil = slow_rank, hold_gil
 
     def on_train_end(self, trainer, module):
-        if trainer.global_rank != self.slow_rank:
-            return time.sleep(0.2)
+        if trainer.global_rank == self.slow_rank:
+            trainer.strategy.patches.wrap(trainer.strategy.files, "teardown", self.dawdle)
+
+    def dawdle(self, teardown):
         if self.hold_gil:
             PyDLL(None).sleep(2)
         time.sleep(1.5)
+        teardown()
 
 
 @side_by_side((0, False, False), (1, False, True), (1, True, False))

@@ -35,7 +35,7 @@ class Lookout:
         self._attempt: Attempt[News] | None = None
         self._unanswered_s = self._lease_age_s = 0.0
         self._exchanges = 0
-        self._beats = {0: Beat(rank=0, run=run)}
+        self._beats = {0: Beat(rank=0)}
         self._quiet_s = {0: 0.0}
         self._awake_at = self._asked_at = self._answered_at = time.monotonic()
         self._overslept_at = -math.inf

@@ -27,8 +27,15 @@ class Watchdog:
     """Build it, and later call ``stop``, on the thread that trains."""
 
     def __init__(
-        self, link: Link, hang_timeout_s: float, position: Callable[[], Position], folder: Callable[[], Path]
+        self,
+        link: Link,
+        hang_timeout_s: float,
+        position: Callable[[], Position],
+        folder: Callable[[], Path],
+        has_more_jobs: bool,
     ) -> None:
+        """A process that ``has_more_jobs`` is ended only if its training thread cannot leave the run."""
+        self._has_more_jobs = has_more_jobs
         self.ended_job = False
         self._link = link
         self._run = link.runs
@@ -223,15 +230,21 @@ class Watchdog:
         time.sleep(TIMING.parting_s / 3 * bool(unreachable))  # a neighbour may still be asking for their stacks
         for rank in unreachable:
             link.processes[rank].kill()
-        if not (self._last and self._last.state == State.FAILED):
+        if not self._leaves_by_itself():
             # The rank with the exception goes first, so that a launcher shows its error and not our exit code.
             failed = [link.processes[rank] for rank in unpack_ranks(notice.failed)]
             processes.wait_until(lambda: not any(process.alive_here() for process in failed), 2 * TIMING.parting_s)
-            if failed and self._beat.operation:  # its exit breaks our wait, which runs the on_exception hooks
-                processes.wait_until(lambda: self._last is not None, TIMING.parting_s)
+            if self._beat.operation and (failed or self._has_more_jobs):
+                # A peer's exit breaks the wait, which runs the on_exception hooks.
+                limit_s = TIMING.cleanup_s / 2 if self._has_more_jobs else TIMING.parting_s
+                processes.wait_until(lambda: self._last is not None, limit_s)
         processes.wait_until(lambda: not stacks.writing_checkpoint(), TIMING.settle_s)
-        if not (self._last and self._last.state == State.FAILED):
+        if not self._leaves_by_itself():
             processes.exit_now(show_workers=self._beat.activity == stacks.LOADING)
+
+    def _leaves_by_itself(self) -> bool:
+        state = self._last and self._last.state
+        return state == State.FAILED or (state == State.STRANDED and self._has_more_jobs)
 
 
 def announce_long_work(ending: bool = False) -> None:

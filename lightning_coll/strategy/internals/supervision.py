@@ -16,6 +16,17 @@ def batches_done(trainer: Trainer) -> tuple[int, int]:
     return training.batch_progress.total.completed, sum(loop.batch_progress.total.completed for loop in evaluations)
 
 
+def after_loops(trainer: Trainer, patches: Patches, action: Callable[[], object]) -> None:
+    """Run ``action`` when this run's loops and their hooks have ended in good order, even if they had no batch."""
+
+    def wrapper(original: Callable[[], object]) -> object:
+        results = original()
+        action()
+        return results
+
+    patches.wrap(trainer, "_run_stage", wrapper)
+
+
 def before_launcher_kills(patches: Patches, action: Callable[[], None]) -> None:
     """When a child fails, the subprocess launcher kills every rank. Run ``action`` first, on the observer's thread."""
 

@@ -21,7 +21,7 @@ from lightning_coll.engines.watchdog.settings import optimizer_settings, require
 from lightning_coll.engines.watchdog.timing import TIMING
 from lightning_coll.engines.watchdog.watchdog import Watchdog, announce_long_work
 from lightning_coll.errors import ConfigError
-from lightning_coll.strategy.internals.supervision import batches_done, before_launcher_kills
+from lightning_coll.strategy.internals.supervision import after_loops, batches_done, before_launcher_kills
 from lightning_coll.strategy.parts.part import Part
 
 if TYPE_CHECKING:
@@ -83,6 +83,8 @@ class Supervision(Part):
     @override
     def after_setup(self) -> None:
         self._lift_timeouts()
+        if self._watchdog is not None:  # or a rank could exit with 0 while another fails or hangs in its last hook
+            after_loops(self.trainer, self.strategy.patches, partial(self.strategy.control.vote, "the end of the run"))
         if self.trainer.state.fn != TrainerFn.FITTING:
             self._first_batch = batches_done(self.trainer)[1]
         elif self.strategy.world_size > 1:
@@ -111,8 +113,9 @@ class Supervision(Part):
         link.runs += 1
         if self.options.hang_timeout_s is None:
             return
-        position = partial(self._position, self.trainer)
-        watchdog = Watchdog(link, self.options.hang_timeout_s, position, self.strategy.process.run_folder)
+        strategy, position = self.strategy, partial(self._position, self.trainer)
+        folder, sweeps = strategy.process.run_folder, strategy.hydra_run.runs_a_sweep
+        watchdog = Watchdog(link, self.options.hang_timeout_s, position, folder, has_more_jobs=sweeps)
         self._watchdog = watchdog
         self._lift_timeouts()
         before_launcher_kills(self.strategy.patches, lambda: watchdog.wait_for_end(TIMING.linger_s + TIMING.settle_s))
