@@ -161,12 +161,14 @@ class CollStrategy(DDPBase):
 
     # What users call
 
+    @torch.compiler.disable
     def grad_norm(self, optimizer: Optimizer | None = None) -> Tensor:
         """The 2-norm of the averaged gradient, of all parameters or of ``optimizer``'s. Call it on every rank."""
         if optimizer is not None:
             return self.gradients.grad_norm(parameters_of(optimizer))
         return self.gradients.grad_norm(list(trained_parameters(self.gradients.module, self.optimizers)))
 
+    @torch.compiler.disable
     def state_digest(self) -> str:
         """A hash of parameters, buffers and optimizer state, whatever the sharding. Call it on every rank."""
         return self.gradients.state_digest()
@@ -320,17 +322,20 @@ class CollStrategy(DDPBase):
     # Collectives
 
     @override
+    @torch.compiler.disable
     def barrier(self, name: str | None = None) -> None:
         if torch.distributed.is_initialized() and not self.failing:
             self.control.vote(f"barrier({name})" if name else "barrier")
 
     @override
+    @torch.compiler.disable
     def broadcast(self, obj: T, src: int = 0) -> T:
         if not torch.distributed.is_initialized() or self.failing:
             return obj
         return self.control.broadcast(f"strategy.broadcast(src={src})", obj, src)
 
     @override
+    @torch.compiler.disable
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         if not torch.distributed.is_initialized() or self.failing:
             return decision
