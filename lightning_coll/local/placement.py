@@ -60,7 +60,7 @@ def read_placement() -> Placement:
     if "TORCHELASTIC_RUN_ID" in os.environ and "RANK" in os.environ:
         return _read("torchrun", *_TORCH_VARIABLES)._replace(node=integer("GROUP_RANK"))
     layout = _layout()
-    if layout and "LOCAL_RANK" in os.environ and integer("WORLD_SIZE") in (None, layout[0] * layout[1]):
+    if layout and "LOCAL_RANK" in os.environ:
         return _lightning(layout)
     if "RANK" in os.environ:
         return _by_hand()
@@ -162,8 +162,9 @@ def _layout() -> tuple[int, int] | None:
     if not re.fullmatch(r"\d+ \d+ \d+", text):
         raise ConfigError(f"The environment variable {LAYOUT_VARIABLE}={text!r} is set by CollStrategy. Unset it.")
     nodes, per_node, pid = map(int, text.split())
-    # Any child process inherits the variable. Only those that Lightning has started are ranks.
-    return (nodes, per_node) if pid == os.getpid() or "LOCAL_RANK" in os.environ else None
+    # Any child process inherits the variable. Only those that Lightning has started are ranks of this job.
+    is_rank = "LOCAL_RANK" in os.environ and integer("WORLD_SIZE") in (None, nodes * per_node)
+    return (nodes, per_node) if is_rank or pid == os.getpid() else None
 
 
 def _has_terminal() -> bool:

@@ -81,7 +81,9 @@ def choose_environment(picked: ClusterEnvironment, nodes: int, per_node: int, fo
     placement = read_placement()
     if kind is LightningEnvironment and placement.launcher == "srun" and SLURMEnvironment.detect():
         return picked  # Lightning would not have picked it: the user passed it as a plugin
-    if placement.launcher == "lightning" or placement.world_size == 1:  # no outside launcher has started the ranks
+    # Lightning starts no ranks if it finds LOCAL_RANK, so a job of one must then fit the Trainer too.
+    too_few = placement.launcher == "environment" and "LOCAL_RANK" in os.environ and nodes * per_node > 1 and not forks
+    if placement.launcher == "lightning" or (placement.world_size == 1 and not too_few):
         if kind is not SLURMEnvironment or (picked.world_size() == nodes * per_node == 1):
             return picked
         if nodes > 1 and "NODE_RANK" not in os.environ:

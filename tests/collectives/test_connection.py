@@ -73,6 +73,8 @@ def test_launches_that_cannot_work_are_refused():
         errors += [error_of(lambda: trainer(devices=1)), error_of(lambda: trainer(start_method="spawn"))]
         set_launch_variables(**sbatch())
         errors.append(error_of(lambda: pl.Trainer(accelerator="cpu", devices=1, num_nodes=2, strategy="coll")))
+        set_launch_variables(RANK=0, WORLD_SIZE=1, LOCAL_RANK=0)
+        errors.append(error_of(trainer))
         set_launch_variables(RANK=1, WORLD_SIZE=2)
         errors += [error_of(collectives.init), error_of(lambda: collectives.init(timeout_s=0))]
         set_launch_variables()
@@ -82,13 +84,8 @@ def test_launches_that_cannot_work_are_refused():
 
     expected = ["lightning-coll[mpi]', or pass MASTER_ADDR"] * 2
     expected += ["of 2 (openmpi), with 2 on this host, but the Trainer has devices=1", "Remove start_method"]
-    expected += [
-        "`srun --nodes=2 --ntasks-per-node=1`",
-        "Set MASTER_ADDR",
-        "timeout_s=0",
-        "no backend 'glu'",
-        "already rank 0 of 1",
-    ]
+    expected += ["`srun --nodes=2 --ntasks-per-node=1`", "rank 0 of 1 (environment), but the Trainer has devices=2"]
+    expected += ["Set MASTER_ADDR", "timeout_s=0", "no backend 'glu'", "already rank 0 of 1"]
     for errors in run_ranks(attempt, 2):
         for error, part in zip(errors, expected, strict=True):
             assert error.startswith("ConfigError") and part in error, error
@@ -100,7 +97,7 @@ class Reporter(Probe):
         ranks.rank0_print("trained", seen, self.weight.item())
 
 
-@pytest.mark.parametrize("variables", [{}, sbatch()], ids=["alone", "in an sbatch shell"])
+@pytest.mark.parametrize("variables", [{}, sbatch(), {"RANK": 0, "WORLD_SIZE": 1}], ids=["alone", "sbatch", "pod"])
 def test_lightning_forks_the_ranks(variables):
     def parent():
         set_launch_variables(**variables)

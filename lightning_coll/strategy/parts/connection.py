@@ -57,9 +57,11 @@ class Connection(Part):
             self._export_layout()
             joined.trainer_devices = strategy.parallel_devices or ()
 
+    def before_process_group(self) -> None:
+        self._export_layout()
+
     def connect(self, setup_environment: Callable[[], None]) -> None:
         """Run Lightning's ``setup_environment``, with the process group made here, and create the groups."""
-        self._export_layout()
         if groups.inherited:
             close_world()
         self.strategy.patches.wrap(self.strategy, "setup_distributed", self._setup_distributed)
