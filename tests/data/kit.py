@@ -19,7 +19,7 @@ def rank():
 
 
 def world():
-    return int(os.environ["LOCAL_WORLD_SIZE"])
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def sample(index):

@@ -166,6 +166,10 @@ def test_the_trainers_loader_can_be_read_during_training_and_fit_can_be_called_a
         trainer.fit(model)
         assert model.trace == whole.trace
         assert len(list(loader)) == 4
+        assert batches(trainer.train_dataloader, max_epochs=2) == [numbers for _, numbers in whole.trace]
+        loader.dataset.loaded.clear()
+        trainer.validate(Validated(), trainer.train_dataloader, verbose=False)
+        assert len(loader.dataset.loaded) == 4
 
     run_ranks(run, 2)
 

@@ -22,6 +22,7 @@ log = get_logger(__name__)
 
 class _LoaderSource(Source):
     def __init__(self, loader: DataLoader, plan: Plan, number: int) -> None:
+        self.given = loader
         self.sampler: Any = index_sampler(loader)
         self._generators = order.OwnGenerators([loader, *order.chain(self.sampler)])
         self._torchdata = hasattr(loader, "next_iter_state")
@@ -165,6 +166,10 @@ class DealtLoader(_LoaderSource):
     """Items of this epoch that an earlier run took, beyond what the count of batches says at this world size."""
     _drawn: Order | None = None
 
+    def __init__(self, loader: DataLoader, plan: Plan, number: int) -> None:
+        super().__init__(loader, plan, number)
+        vars(index_sampler(self.loader)).update(num_replicas=plan.world, rank=plan.rank)  # so nobody shards it again
+
     @property
     def order(self) -> Order:
         return self._drawn or order.outline(self.sampler)
@@ -197,6 +202,13 @@ class DealtLoader(_LoaderSource):
         rest = whole.without_first(self.shift)
         for count in range(done, rest.rounds(plan)):
             yield self._seeding(count), rest.deal(plan, count)
+
+
+def as_given(loader: Any) -> Any:
+    """The user's loader behind a copy of ours, such as an earlier fit's ``trainer.train_dataloader``."""
+    if isinstance(loader, DataLoader) and isinstance(indices := index_sampler(loader), Indices):
+        return indices._source.given
+    return loader
 
 
 def takes_our_sampler(loader: Any) -> bool:

@@ -125,9 +125,11 @@ class Resume(Part):
     def _record(self, at: Position) -> dict[str, Any]:
         strategy, data = self.strategy, self.strategy.training_data
         within = at.stage == WITHIN
+        own_buffers = strategy.is_global_zero or self.options.grad_sync == "local_sgd"  # else rank 0's are everyone's
         own = {
             "loaders": data.feed.states(at.taken if within and not at.last else None) if data.feed else [],
             "totals": move_data_to_device(self._totals_at_position(), "cpu") if within else {},
+            "buffers": self._buffers.changed() if self._buffers and self._in_window and own_buffers else None,
         }
         metrics = lightning.metrics_so_far(self.trainer, alone=strategy.failing)
         return {
@@ -138,7 +140,6 @@ class Resume(Part):
             "ranks": [own] if strategy.failing else strategy.control.gather("the ranks' places in the data", own),
             "switches": self._changed_switches(),
             "schedule": self._held_schedule,
-            "buffers": self._buffers.changed() if self._buffers is not None and self._in_window else {},
             "metrics": {
                 str(name): value.detach().to("cpu", copy=True)
                 for name, value in metrics.items()
@@ -163,7 +164,7 @@ class Resume(Part):
         fitting = self.strategy.lightning_module is not None and self.trainer.state.fn == TrainerFn.FITTING
         if fitting and (state := lightning.fit_loop_state(checkpoint)) is not None:
             state[STATE_KEY] = record = checkpoint.get(STATE_KEY, {}).get(_NAME)
-            if record and (schedule := record.get("schedule")):
+            if record and (schedule := record["schedule"]):
                 checkpoint["lr_schedulers"] = schedule["schedulers"]
                 for saved, groups in zip(checkpoint.get("optimizer_states", ()), schedule["groups"], strict=False):
                     for group, earlier in zip(saved["param_groups"], groups, strict=False):
@@ -176,8 +177,7 @@ class Resume(Part):
         data = self.strategy.training_data
         self._loaded = record = state[STATE_KEY] or self._guess_record(state)
         self.position, self._in_window = Position(**record["position"]), False
-        put_back(self.trainer.lightning_module, record["buffers"])
-        set_switches(self.trainer.lightning_module, record.get("switches", {}))
+        set_switches(self.trainer.lightning_module, record["switches"])
         if self.options.seed not in (None, record["seed"]):
             self._warn(
                 f"The checkpoint was made with seed {record['seed']}, and CollStrategy(seed={self.options.seed}) "
@@ -214,12 +214,14 @@ class Resume(Part):
             "switches": {},
             "schedule": None,
             "stock_states": lightning.saved_loader_states(state) if self.strategy.world_size == 1 else [],
-            "buffers": {},
             "metrics": {},
         }
 
     def on_resume(self) -> dict[str, Tensor]:
         assert self._loaded is not None
+        saved = [rank["buffers"] for rank in self._loaded["ranks"]] or [None]
+        own = saved[self.strategy.global_rank] if len(saved) == self.strategy.world_size else None
+        put_back(self.trainer.lightning_module, own or saved[0] or {})
         return {name: value.to(self.strategy.root_device) for name, value in self._loaded["metrics"].items()}
 
     def on_first_epoch(self) -> None:
@@ -231,7 +233,7 @@ class Resume(Part):
         states = self._own_states(record)
         if at.stage == WITHIN:
             restore_accumulation(self.trainer, at.epoch)
-            totals = [rank["totals"] for rank in record.get("ranks", ())]
+            totals = [rank["totals"] for rank in record["ranks"]]
             assert self._totals is not None
             self._totals.resume(totals[self.strategy.global_rank :: world], len(totals) == old_world == world)
             if not at.last:
@@ -260,7 +262,7 @@ class Resume(Part):
         return carry_over(at.taken, record["world"], old_shares, sources, window)
 
     def _own_states(self, record: dict[str, Any]) -> States:
-        sources, saved = self._feed.sources, [rank["loaders"] for rank in record.get("ranks", ())]
+        sources, saved = self._feed.sources, [rank["loaders"] for rank in record["ranks"]]
         unknown: States = [None] * len(sources)
         if stock := list(record.get("stock_states", ())):
             if len(stock) != sum(source.saves_itself for source in sources):

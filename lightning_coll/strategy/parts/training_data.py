@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from lightning_coll.engines.data.feed import Feed
-from lightning_coll.engines.data.loader_sources import make_source, takes_our_sampler
+from lightning_coll.engines.data.loader_sources import as_given, make_source, takes_our_sampler
 from lightning_coll.engines.data.order import Plan
 from lightning_coll.engines.data.source import Source
 from lightning_coll.engines.data.streams import chosen_seed, remember_generators, seed_all
@@ -81,7 +81,7 @@ class TrainingData(Part):
     def process_dataloader(self, dataloader: Any) -> Any:
         if self._sources is None:
             return dataloader
-        given = dataloader
+        given = dataloader = as_given(dataloader)
         if isinstance(dataloader, DataLoader) and not takes_our_sampler(dataloader) and not self.options.invariant:
             dataloader = with_stock_sampler(self.trainer, dataloader, RunningStage.TRAINING)
         source = make_source(dataloader, self._plan(self.loaders_epoch), len(self._sources), may_shard(self.trainer))
