@@ -145,7 +145,8 @@ class LoopFollower:
         mid_epoch, self._mid_epoch = self._mid_epoch, False
         if not mid_epoch:
             return
-        if (bar := self._trainer.progress_bar_callback) is not None and self._fit.restarted_mid_epoch:
+        bar = self._trainer.progress_bar_callback
+        if bar is not None and self._fit.restarted_mid_epoch and bar.total_train_batches == self._fit.max_batches:
             bar.on_train_epoch_start(self._trainer, self._trainer.lightning_module)  # else it shows no epoch or total
         if not self._at.last and self._at.done and (fetcher.done or self._at.done >= self._fit.max_batches):
             # What was left of the epoch makes no batch on this world size, so the last one done was the last.

@@ -5,6 +5,7 @@ import os
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
+import torch.distributed as dist
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
@@ -124,20 +125,20 @@ class Resume(Part):
 
     def _record(self, at: Position) -> dict[str, Any]:
         strategy, data = self.strategy, self.strategy.training_data
-        within = at.stage == WITHIN
+        within, alone = at.stage == WITHIN, strategy.failing or not dist.is_initialized()
         own_buffers = strategy.is_global_zero or self.options.grad_sync == "local_sgd"  # else rank 0's are everyone's
         own = {
             "loaders": data.feed.states(at.taken if within and not at.last else None) if data.feed else [],
             "totals": move_data_to_device(self._totals_at_position(), "cpu") if within else {},
             "buffers": self._buffers.changed() if self._buffers and self._in_window and own_buffers else None,
         }
-        metrics = lightning.metrics_so_far(self.trainer, alone=strategy.failing)
+        metrics = lightning.metrics_so_far(self.trainer, alone)
         return {
             "seed": data.seed,
             "world": strategy.world_size,
             "loaders_epoch": data.loaders_epoch,
             "shares": shares_of(data.feed.sources) if data.feed is not None else None,
-            "ranks": [own] if strategy.failing else strategy.control.gather("the ranks' places in the data", own),
+            "ranks": [own] if alone else strategy.control.gather("the ranks' places in the data", own),
             "switches": self._changed_switches(),
             "schedule": self._held_schedule,
             "metrics": {
