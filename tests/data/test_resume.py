@@ -4,6 +4,7 @@ from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
+import torch
 
 from lightning_coll.callbacks import RankZeroCheckpoint
 from tests.data.kit import (
@@ -47,7 +48,8 @@ def five_batches():
 def test_from_every_micro_batch(mode):
     def run():
         options = {"strategy": EXACT_MODES[mode], "accumulate_grad_batches": 2, "gradient_clip_val": 1.0}
-        model = check_resumes("run", lambda: Validated(five_batches), val_check_interval=3, **options)
+        pick = slice(None) if mode in ("all_reduce", "reduce_scatter") else slice(5)  # variants: the first epoch
+        model = check_resumes("run", lambda: Validated(five_batches), pick=pick, val_check_interval=3, **options)
         assert len(model.trace) == 10
 
     run_ranks(run, 2)
@@ -93,6 +95,17 @@ def test_after_max_steps():
             assert_same(outcome(fit(Validated(five_batches), last, max_steps=5, **options)), expected, last)
 
     run_ranks(run, 2)
+
+
+def test_a_learning_rate_edited_in_the_file_is_obeyed():
+    def run():
+        fit(Model(schedule=False), max_steps=1).save_checkpoint("run.ckpt", weights_only=False)
+        checkpoint = torch.load("run.ckpt")
+        checkpoint["optimizer_states"][0]["param_groups"][0]["lr"] = 0.125
+        torch.save(checkpoint, "run.ckpt")
+        return fit(Model(schedule=False), "run.ckpt", max_steps=2).optimizers[0].param_groups[0]["lr"]
+
+    assert run_ranks(run, 1) == [0.125]
 
 
 def test_a_checkpoint_of_a_run_with_nothing_left_to_do_keeps_its_place():

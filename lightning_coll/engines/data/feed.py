@@ -135,9 +135,9 @@ class Feed:
         own = min(lengths) if self._mode == "min_size" else max(lengths)
         unsure = not all(source.length_is_sure for source in self.sources)
         unsure |= self._mode == "max_size_cycle" and 0 in lengths
-        most, negated_least, unsure = self._control.vote("the training data's length", [own, -own, unsure])
+        most, negated_least, any_unsure = self._control.vote("the training data's length", [own, -own, unsure])
         least = -negated_least
-        self.length, self._sure = None if least == _ENDLESS else least, not unsure
+        self.length, self._sure = None if least == _ENDLESS else least, not any_unsure
         if most != least:
             everyone = self._control.gather("the training data's lengths", own)
             extra = {rank: "the rest" if n == _ENDLESS else n - least for rank, n in enumerate(everyone) if n > least}

@@ -66,7 +66,7 @@ class LoopFollower:
         patches.wrap(epoch.val_loop, "_on_evaluation_end", self._end_validation)
         patches.wrap(epoch, "run", self._run_batches)
         patches.wrap(fit, "on_advance_end", self._end_epoch)
-        patches.wrap(trainer.profiler, "profile", self._on_hook)
+        patches.wrap(trainer.profiler, "profile", self._on_hook)  # type: ignore[attr-defined]
 
     @property
     def _at(self) -> Position:

@@ -120,7 +120,7 @@ def agree_on_timed_validation(trainer: Trainer, patches: Patches) -> None:
     def is_due(original: Callable[[Any], bool], fetcher: Any) -> bool:
         return trainer.strategy.reduce_boolean_decision(original(fetcher), all=False)
 
-    if trainer._val_check_time_interval is not None:
+    if trainer._val_check_time_interval is not None:  # type: ignore[attr-defined]
         patches.wrap(trainer.fit_loop.epoch_loop, "_should_check_val_fx", is_due)
 
 
@@ -134,7 +134,11 @@ def set_epoch_length(trainer: Trainer, length: int | None, unit: int) -> None:
 
 def data_epoch(trainer: Trainer) -> int:
     """The epoch that Lightning gives to samplers."""
-    return trainer.fit_loop.epoch_progress.current.processed
+    return trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
+
+
+def reload_period(trainer: Trainer) -> int:
+    return trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
 
 
 def batches_begun(trainer: Trainer) -> int:

@@ -1,6 +1,5 @@
 """The position in the run: saved with each checkpoint and restored exactly."""
 
-import copy
 import os
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
@@ -20,7 +19,9 @@ from lightning_coll.engines.data.window_buffers import WindowBuffers, put_back
 from lightning_coll.local.logs import get_logger
 from lightning_coll.strategy.internals import loop_position as lightning
 from lightning_coll.strategy.internals.epoch_totals import EpochTotals, Totals
+from lightning_coll.strategy.internals.training_loop import reload_period
 from lightning_coll.strategy.parts.part import STATE_KEY, Part
+from lightning_coll.strategy.schedule import if_changed, schedule_of, write_schedule
 from lightning_coll.strategy.step_size import restore_accumulation
 
 if TYPE_CHECKING:
@@ -86,7 +87,7 @@ class Resume(Part):
     def on_window_end(self) -> None:
         assert self.position is not None
         self._in_window, self._held_totals = False, None
-        if self.position.stage == WITHIN:
+        if self.position.stage == WITHIN and not self.position.last:
             self._feed.forget_before(self.position.taken)
 
     def on_batches_end(self, whole: bool) -> None:
@@ -94,12 +95,7 @@ class Resume(Part):
         self._totals.flush()
         self._held_totals = self._totals_at_position()  # the end hooks clear them, also if the epoch is cut short
         if not whole:  # they may also step schedulers, which the resumed run does again at the epoch's real end
-            schedulers = [config.scheduler.state_dict() for config in self.trainer.lr_scheduler_configs]
-            groups = [
-                [{name: value for name, value in group.items() if name != "params"} for group in optimizer.param_groups]
-                for optimizer in self.trainer.optimizers
-            ]
-            self._held_schedule = copy.deepcopy({"schedulers": schedulers, "groups": groups})
+            self._held_schedule = schedule_of(self.trainer)
 
     def _totals_at_position(self) -> Totals:
         if self._held_totals is None and self._totals is not None:
@@ -140,7 +136,7 @@ class Resume(Part):
             "shares": shares_of(data.feed.sources) if data.feed is not None else None,
             "ranks": [own] if alone else strategy.control.gather("the ranks' places in the data", own),
             "switches": self._changed_switches(),
-            "schedule": self._held_schedule,
+            "schedule": if_changed(self.trainer, self._held_schedule),
             "metrics": {
                 str(name): value.detach().to("cpu", copy=True)
                 for name, value in metrics.items()
@@ -165,11 +161,8 @@ class Resume(Part):
         fitting = self.strategy.lightning_module is not None and self.trainer.state.fn == TrainerFn.FITTING
         if fitting and (state := lightning.fit_loop_state(checkpoint)) is not None:
             state[STATE_KEY] = record = checkpoint.get(STATE_KEY, {}).get(_NAME)
-            if record and (schedule := record["schedule"]):
-                checkpoint["lr_schedulers"] = schedule["schedulers"]
-                for saved, groups in zip(checkpoint.get("optimizer_states", ()), schedule["groups"], strict=False):
-                    for group, earlier in zip(saved["param_groups"], groups, strict=False):
-                        group.update(earlier)
+            if record and record["schedule"]:
+                write_schedule(checkpoint, record["schedule"])
 
     def on_loops_loaded(self, state: dict[str, Any]) -> bool:
         if STATE_KEY not in state:
@@ -188,7 +181,7 @@ class Resume(Part):
             data.seed, data.seed_is_drawn = record["seed"], False
             log.info("Going on with the checkpoint's seed, %d.", data.seed)
         data.resumed = True
-        if data.feed is None or self.trainer.reload_dataloaders_every_n_epochs:
+        if data.feed is None or reload_period(self.trainer):
             data.loaders_epoch = record["loaders_epoch"]
         return True
 
@@ -269,7 +262,7 @@ class Resume(Part):
             if len(stock) != sum(source.saves_itself for source in sources):
                 return unknown
             return [{"loader": stock.pop(0), "pulled": 0, "lap": 0} if s.saves_itself else None for s in sources]
-        reloaded = self.trainer.reload_dataloaders_every_n_epochs and (
+        reloaded = reload_period(self.trainer) and (
             self.strategy.training_data.loaders_epoch != record["loaders_epoch"]
         )
         if not saved or reloaded or len(saved[0]) != len(sources):

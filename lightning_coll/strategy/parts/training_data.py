@@ -150,7 +150,7 @@ class TrainingData(Part):
         if self.feed is not None:
             self.feed.close()
         self._sources = []
-        epoch, period = lightning.data_epoch(self.trainer), self.trainer.reload_dataloaders_every_n_epochs
+        epoch, period = lightning.data_epoch(self.trainer), lightning.reload_period(self.trainer)
         if not self.resumed:
             self.loaders_epoch = epoch
         elif period:
