@@ -19,15 +19,19 @@ log = get_logger(__name__)
 _INVARIANT = "deterministic='invariant'"
 
 
-def set_accumulation(trainer: Trainer, size: int) -> None:
-    """Make one optimizer step take ``size`` batches over all ranks."""
-    world, option = trainer.world_size, f"micro_batches_per_step={size}"
+def require_even_share(size: int, world: int) -> None:
     if size % world:
         divisors = ", ".join(str(count) for count in range(1, size + 1) if size % count == 0)
         raise ConfigError(
-            f"{option} cannot be shared evenly by {world} ranks. Use one of these world sizes: {divisors}; or make "
-            f"it a multiple of {world}."
+            f"micro_batches_per_step={size} cannot be shared evenly by {world} ranks. Use one of these world sizes: "
+            f"{divisors}; or make it a multiple of {world}."
         )
+
+
+def set_accumulation(trainer: Trainer, size: int) -> None:
+    """Make one optimizer step take ``size`` batches over all ranks."""
+    world, option = trainer.world_size, f"micro_batches_per_step={size}"
+    require_even_share(size, world)
     if not trainer.lightning_module.automatic_optimization:
         raise ConfigError(
             f"{option} cannot hold under manual optimization, where training_step decides when to step. Use automatic "

@@ -134,7 +134,7 @@ class Resume(Part):
             "world": strategy.world_size,
             "loaders_epoch": data.loaders_epoch,
             "shares": shares_of(data.feed.sources) if data.feed is not None else None,
-            "ranks": [own] if alone else strategy.control.gather("the ranks' places in the data", own),
+            "ranks": [own] if alone else strategy.control.gather("save_checkpoint (positions in the data)", own),
             "switches": self._changed_switches(),
             "schedule": if_changed(self.trainer, self._held_schedule),
             "metrics": {
