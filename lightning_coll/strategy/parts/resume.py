@@ -122,12 +122,13 @@ class Resume(Part):
     def _record(self, at: Position) -> dict[str, Any]:
         strategy, data = self.strategy, self.strategy.training_data
         within, alone = at.stage == WITHIN, strategy.failing or not dist.is_initialized()
-        own_buffers = strategy.is_global_zero or self.options.grad_sync == "local_sgd"  # else rank 0's are everyone's
+        buffers = self._buffers.changed() if self._buffers and self._in_window else {}
         own = {
             "loaders": data.feed.states(at.taken if within and not at.last else None) if data.feed else [],
             "totals": move_data_to_device(self._totals_at_position(), "cpu") if within else {},
-            "buffers": self._buffers.changed() if self._buffers and self._in_window and own_buffers else None,
         }
+        if self.options.grad_sync == "local_sgd":  # in the other modes, rank 0's buffers are everyone's
+            own["buffers"] = buffers
         metrics = lightning.metrics_so_far(self.trainer, alone)
         return {
             "seed": data.seed,
@@ -135,6 +136,7 @@ class Resume(Part):
             "loaders_epoch": data.loaders_epoch,
             "shares": shares_of(data.feed.sources) if data.feed is not None else None,
             "ranks": [own] if alone else strategy.control.gather("save_checkpoint (positions in the data)", own),
+            "buffers": buffers,
             "switches": self._changed_switches(),
             "schedule": if_changed(self.trainer, self._held_schedule),
             "metrics": {
@@ -205,6 +207,7 @@ class Resume(Part):
             "loaders_epoch": 0,
             "shares": None,
             "ranks": [],
+            "buffers": {},
             "switches": {},
             "schedule": None,
             "stock_states": lightning.saved_loader_states(state) if self.strategy.world_size == 1 else [],
@@ -213,9 +216,9 @@ class Resume(Part):
 
     def on_resume(self) -> dict[str, Tensor]:
         assert self._loaded is not None
-        saved = [rank["buffers"] for rank in self._loaded["ranks"]] or [None]
-        own = saved[self.strategy.global_rank] if len(saved) == self.strategy.world_size else None
-        put_back(self.trainer.lightning_module, own or saved[0] or {})
+        ranks = self._loaded["ranks"]
+        own = ranks[self.strategy.global_rank] if len(ranks) == self.strategy.world_size else {}
+        put_back(self.trainer.lightning_module, own.get("buffers", self._loaded["buffers"]))
         return {name: value.to(self.strategy.root_device) for name, value in self._loaded["metrics"].items()}
 
     def on_first_epoch(self) -> None:
