@@ -24,6 +24,7 @@ from lightning_coll.app.values import read_arguments
 from lightning_coll.errors import CheckpointError, ConfigError
 from lightning_coll.local.placement import read_placement
 from lightning_coll.strategy.coll_strategy import CollStrategy
+from lightning_coll.strategy.step_size import set_accumulation
 
 
 @dataclass
@@ -70,9 +71,11 @@ def run(config: DictConfig) -> float | None:
             seed_everything(settings.seed, verbose=False)
         data = None if settings.data is None else build("data", settings.data, LightningDataModule)
         model = build("model", settings.model, LightningModule)
+    if isinstance(strategy, CollStrategy) and (size := strategy.options.micro_batches_per_step):
+        strategy.connect(model)
+        set_accumulation(trainer, size)  # fit does it again, but only once the ranks have started
     try:
-        _fit(trainer, model, data, settings.ckpt_path, report)
-        return _conclude(trainer, settings.monitor)
+        return _conclude(trainer, _fit(trainer, model, data, settings.ckpt_path, report), settings.monitor)
     except (ConfigError, CheckpointError, MisconfigurationException) as error:
         if isinstance(strategy, CollStrategy):
             strategy.hydra_run.end_local_ranks()  # they would only say the same
@@ -99,17 +102,20 @@ def _hush_lightning() -> None:
     warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")  # Lightning's own call into torch
 
 
-def _fit(trainer: Trainer, model: LightningModule, data: Any, ckpt_path: str | None, report: Report) -> None:
+def _fit(
+    trainer: Trainer, model: LightningModule, data: Any, ckpt_path: str | None, report: Report
+) -> dict[str, float]:
     trainer.fit(model, datamodule=data, ckpt_path=ckpt_path)
+    metrics = dict(trainer.callback_metrics)
     can_validate = is_overridden("validation_step", model) and any(
         owner is not None and is_overridden("val_dataloader", owner) for owner in (model, data)
     )
     if can_validate and trainer.limit_val_batches and report.validated_at != trainer.global_step:
         trainer.validate(model, datamodule=data, verbose=False)
+    return {name: float(value) for name, value in (metrics | trainer.callback_metrics).items()}
 
 
-def _conclude(trainer: Trainer, monitor: str | None) -> float | None:
-    metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
+def _conclude(trainer: Trainer, metrics: dict[str, float], monitor: str | None) -> float | None:
     if monitor is not None and monitor not in metrics and trainer.limit_val_batches:
         raise ConfigError(mistakes.unknown("monitor", monitor, metrics))
     monitor = monitor or getattr(trainer.checkpoint_callback, "monitor", None) or "val_loss"

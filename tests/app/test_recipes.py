@@ -24,6 +24,7 @@ def test_gpt_learns_and_reports():
     with open("run/metrics/version_0/metrics.csv") as file:
         losses = [float(row["train_loss"]) for row in csv.DictReader(file) if row["train_loss"]]
     assert losses[-1] < losses[0] and metrics["val_loss"] < 3  # guessing costs ln 256 = 5.5
+    assert metrics["train_loss"] == pytest.approx(losses[-1])  # the closing validation does not lose it
     assert "Epoch 0" in output and "Sample:\nThe " in output and f"Outputs: {Path('run').absolute()}" in output
     assert "WARNING" not in output
     assert Path("run/rank0.log").exists() and Path("run/rank1.log").exists()

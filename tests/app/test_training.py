@@ -1,14 +1,27 @@
 """``lightning-coll`` from start to end: its outputs, its resume and its sweeps."""
 
 import json
+import os
 import re
+import signal
 import sys
+import threading
+import time
 from pathlib import Path
 
 import pytest
 
 from tests.app.commands import QUIET, alone, final_digest, is_running, launched, succeeded
 from tests.harness import run_command
+
+JOB = """
+defaults: [lightning_coll, _self_, {override strategy: reduce_scatter}]
+vars: {number: 7}
+model: {_target_: mine.Model, lr: "1e-2", die_at: off, note: "${vars.number}"}
+data: {_target_: mine.Data}
+trainer: {max_epochs: 1}
+hydra: {run: {dir: run}}
+"""
 
 
 def seen(folder, rank):
@@ -35,6 +48,13 @@ def test_fixed_folder_resumes_and_digests_show_where_runs_part(project):
     assert (
         json.loads(Path("b/result.json").read_text())["value"] == json.loads(Path("a/result.json").read_text())["value"]
     )
+
+
+def test_whole_run_may_be_kept_in_a_file(project):
+    Path("conf/config.yaml").write_text(JOB)
+    succeeded(*launched(2, "--config-dir", "conf", *QUIET))
+    assert (seen("run", 1)["grad_sync"], seen("run", 1)["note"]) == ("reduce_scatter", "7")
+    assert Path("run/checkpoints/epoch=0-step=8.ckpt").exists()
 
 
 def test_torchrun_recovers_from_a_killed_rank_unaided(project):
@@ -70,3 +90,20 @@ def test_sweep_outlives_a_failed_job_and_returns_the_metric(project):
         == json.loads((passed / "result.json").read_text())["metrics"]["val_loss"]
     )
     assert not Path("outputs").exists() and not Path("multirun").exists()
+
+
+def terminate_once_training():
+    def watch():
+        while not Path("tree/0/seen0.json").exists():
+            time.sleep(0.05)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def test_sigterm_saves_the_running_job_and_ends_the_sweep(project):
+    sweep = ("-m", "seed=1,2", "trainer.devices=1", "trainer.max_steps=1e6", "hydra.sweep.dir=tree")
+    outcome = alone(*project, *QUIET, *sweep, before=terminate_once_training)
+    assert outcome.code == 143, outcome.output
+    assert Path("tree/0/checkpoints/last.ckpt").exists() and not Path("tree/1").exists()
+    assert not is_running(seen("tree/0", 0)["pid"])
