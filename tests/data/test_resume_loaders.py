@@ -1,6 +1,7 @@
 """Exact resume for each kind of loader, and what a resume does on another world size or from a stock file."""
 
 import itertools
+import random
 import shutil
 
 import lightning.pytorch as pl
@@ -61,6 +62,12 @@ class Remembering(Stream):
         vars(self).update(state)
 
 
+class Shuffling(Stream):
+    def numbers(self):
+        numbers = super().numbers()
+        return random.sample(numbers, len(numbers))
+
+
 class OwnLoader:
     """No DataLoader at all. It goes on where it was when an epoch is cut short."""
 
@@ -94,7 +101,7 @@ LOADERS = {
     "own sharding": lambda: DataLoader(Samples(12), 2, sampler=DistributedSampler(range(12), world(), rank())),
     "cycled": lambda: {"long": shuffled(12), "short": shuffled(3, 1), "stream": DataLoader(Stream(2))},
     "stream": lambda: DataLoader(Stream(5, 3)),
-    "stream in workers": lambda: DataLoader(Stream(7), **PERSISTENT),
+    "stream in workers": lambda: DataLoader(Shuffling(7), **PERSISTENT),
     "stateful map": lambda: StatefulDataLoader(Samples(12), 2, shuffle=True),
     "stateful stream": lambda: StatefulDataLoader(Remembering(3)),
     "stateful stream in workers": lambda: StatefulDataLoader(Remembering(4), **PERSISTENT),

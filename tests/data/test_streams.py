@@ -6,6 +6,7 @@ import re
 
 import lightning.pytorch as pl
 import numpy as np
+import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -134,10 +135,18 @@ class ShuffleThenShard(IterableDataset):
         yield from map(sample, torch.randperm(12)[rank() :: world()].tolist())
 
 
-def test_a_stream_that_counts_on_ranks_shuffling_alike_still_gives_each_sample_once():
+class ShuffleAsItOpens(IterableDataset):
+    """No generator: a worker runs all of this before it is given any task."""
+
+    def __iter__(self):
+        return map(sample, torch.randperm(12)[rank() :: world()].tolist())
+
+
+@pytest.mark.parametrize(("dataset", "workers"), [(ShuffleThenShard(), 0), (ShuffleAsItOpens(), 1)])
+def test_a_stream_that_counts_on_ranks_shuffling_alike_still_gives_each_sample_once(dataset, workers):
     def run():
         pl.seed_everything(3)
-        model = Model(lambda: DataLoader(ShuffleThenShard(), batch_size=2))
+        model = Model(lambda: DataLoader(dataset, 2, num_workers=workers, persistent_workers=bool(workers)))
         make_trainer(max_epochs=2).fit(model)
         return model.trace
 

@@ -1,7 +1,10 @@
 """The sampler that we put into a loader: it starts anywhere in an epoch and seeds whoever loads each batch."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
+
+from torch.utils.data import DataLoader, get_worker_info
 
 from lightning_coll.engines.data.streams import seed_all
 
@@ -80,6 +83,31 @@ def seed_in_turn(key: Key, stride: int, pass_number: int, less: int) -> None:
         index, less = previous + stride, 0
     _turns[stream] = pass_number, index
     seed_all(seed, stream, epoch, index - less)
+
+
+def iterate_seeded(loader: DataLoader, key: Key) -> Iterator[Any]:
+    """``iter(loader)``, with each worker seeded before it calls the dataset's ``__iter__``, which precedes any task."""
+    given, running = loader.worker_init_fn, loader._iterator
+    loader.worker_init_fn = partial(_start_worker, given, key)
+    if running is not None:
+        # Persistent workers get this value in the message that restarts them. It arrives as the None that it replaces.
+        running._shared_seed = _Task(partial(_seed_worker, key), None)
+    try:
+        return iter(loader)
+    finally:
+        loader.worker_init_fn = given
+
+
+def _start_worker(given: Callable[[int], None] | None, key: Key, worker: int) -> None:
+    if given is not None:
+        given(worker)
+    _seed_worker(key)
+
+
+def _seed_worker(key: Key) -> None:
+    seed, stream, epoch, index = key
+    if (worker := get_worker_info()) is not None:
+        seed_all(seed, f"{stream} in worker {worker.id}", epoch, index)
 
 
 class _Task(list):

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from lightning_coll.engines.data import order
-from lightning_coll.engines.data.indices import Cursor, Indices, Seeding, seed_in_turn
+from lightning_coll.engines.data.indices import Cursor, Indices, Seeding, iterate_seeded, seed_in_turn
 from lightning_coll.engines.data.loader_copy import can_copy, index_sampler, with_index_sampler
 from lightning_coll.engines.data.order import Order, Plan
 from lightning_coll.engines.data.source import END, Source, State
@@ -69,13 +69,16 @@ class _LoaderSource(Source):
         self._used, self._cycle = True, cycle
         try:  # subclasses may ask for their indices as late as the first batch
             seed_all(*self._key("open", self._lap, self.plan.seeded_alike and not self.seeks))
-            iterator = iter(self.loader)
+            iterator = self._iterate()
             batch = next(iterator, END)
         finally:
             self._cycle = None
         while batch is not END:
             yield batch
             batch = next(iterator, END)
+
+    def _iterate(self) -> Iterator[Any]:
+        return iter(self.loader)
 
     def _missed_epochs(self, epoch: int) -> range:
         """The epochs that a resumed run must draw again for a sampler that can only be keeping count by itself."""
@@ -92,18 +95,25 @@ class StreamedLoader(_LoaderSource):
     """A loader over an ``IterableDataset``."""
 
     _passes = 0
+    _alike = False
 
     def prepare(self, plan: Plan) -> None:
         super().prepare(plan)
         self._generators.seed(plan.seed, f"order{self._suffix} of rank {plan.rank}", plan.epoch)
 
+    def _iterate(self) -> Iterator[Any]:
+        # A dataset shuffles as it opens or gives its first batch, and may then take this rank's share of the result.
+        # Under ddp, a worker_init_fn is how ranks' workers come to draw differently.
+        self._alike = self.plan.seeded_alike and not (self.loader.num_workers and self.loader.worker_init_fn)
+        if not self.loader.num_workers:
+            return iter(self.loader)
+        return iterate_seeded(self.loader, self._key("open", self._lap, self._alike))
+
     def _draw(self, done: int, cycle: bool) -> Iterator[tuple[Seeding, Any]]:
-        # A dataset shuffles while it gives its first batch, and may then take this rank's share of the result.
         plan, workers, lap = self.plan, self.loader.num_workers, self._lap
-        alike = plan.seeded_alike and not (workers and self.loader.worker_init_fn)
         self._passes = number = self._passes + 1
         for task, index in enumerate(self.sampler, done):
-            shared = alike and task - lap < max(workers, 1)
+            shared = self._alike and task - lap < max(workers, 1)
             if workers:
                 key = self._key("load", task)
                 yield partial(seed_in_turn, key, workers * plan.world, number, plan.rank * shared), index
