@@ -62,4 +62,9 @@ def _register_strategies() -> None:
         )
 
 
-when_imported("lightning.pytorch", _register_strategies)
+def _prepare_lightning() -> None:
+    _register_strategies()
+    import_module(f"{__name__}.strategy.internals.mpi_detection").detect_mpi_only_under_a_launcher()
+
+
+when_imported("lightning.pytorch", _prepare_lightning)

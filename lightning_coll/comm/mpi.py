@@ -7,7 +7,7 @@ import socket
 import sys
 
 from lightning_coll.errors import ConfigError
-from lightning_coll.local.placement import Placement, integer
+from lightning_coll.local.placement import MPI_LAUNCHERS, Placement, integer, read_placement
 
 
 @functools.cache
@@ -40,7 +40,7 @@ def mpi_meeting_point(placement: Placement) -> tuple[str, int]:
 
 def abort_mpi_at_exit() -> None:
     """Finalizing MPI would wait for ranks that are waiting for this one."""
-    if "mpi4py.MPI" in sys.modules:
+    if "mpi4py.MPI" in sys.modules and read_placement().launcher in MPI_LAUNCHERS:
         importlib.import_module("mpi4py.run").set_abort_status(1)
 
 
