@@ -21,6 +21,7 @@ from lightning_coll.collectives.operand import Operand, is_read_only, summarize
 from lightning_coll.collectives.reduction import Reduction
 from lightning_coll.comm.backend import Transfer
 from lightning_coll.comm.groups import Group, groups
+from lightning_coll.local.eager import never_compiled
 from lightning_coll.ranks import get_global_rank
 
 A = TypeVar("A", Tensor, np.ndarray)
@@ -45,6 +46,7 @@ class Gathered(NamedTuple, Generic[A]):
 def all_reduce(data: A, op: str = ..., *, async_op: Literal[False] = ..., **where: Unpack[_Where]) -> A: ...
 @overload
 def all_reduce(data: A, op: str = ..., *, async_op: Literal[True], **where: Unpack[_Where]) -> Handle[A]: ...
+@never_compiled
 def all_reduce(
     data: Any, op: str = "sum", *, group: str | Group | None = None, async_op: bool = False, stream: _Stream = None
 ) -> Any:
@@ -76,6 +78,7 @@ def all_reduce(
 def broadcast(data: A, root: int | None = ..., *, async_op: Literal[False] = ..., **where: Unpack[_Where]) -> A: ...
 @overload
 def broadcast(data: A, root: int | None = ..., *, async_op: Literal[True], **where: Unpack[_Where]) -> Handle[A]: ...
+@never_compiled
 def broadcast(
     data: Any,
     root: int | None = None,
@@ -104,6 +107,7 @@ def broadcast(
 def reduce_scatter(data: A, op: str = ..., *, async_op: Literal[False] = ..., **where: Unpack[_Where]) -> A: ...
 @overload
 def reduce_scatter(data: A, op: str = ..., *, async_op: Literal[True], **where: Unpack[_Where]) -> Handle[A]: ...
+@never_compiled
 def reduce_scatter(
     data: Any, op: str = "sum", *, group: str | Group | None = None, async_op: bool = False, stream: _Stream = None
 ) -> Any:
@@ -131,6 +135,7 @@ def reduce_scatter(
 def all_gather(data: A, *, async_op: Literal[False] = ..., **where: Unpack[_Where]) -> A: ...
 @overload
 def all_gather(data: A, *, async_op: Literal[True], **where: Unpack[_Where]) -> Handle[A]: ...
+@never_compiled
 def all_gather(data: Any, *, group: str | Group | None = None, async_op: bool = False, stream: _Stream = None) -> Any:
     """Return every member's ``data``, stacked in rank order along a new first dimension."""
     group, call, operand = _agree("all_gather", data, group)
@@ -150,6 +155,7 @@ def all_gather_v(
 def all_gather_v(
     data: A, sizes: Sequence[int] | None = ..., *, async_op: Literal[True], **where: Unpack[_Where]
 ) -> Handle[Gathered[A]]: ...
+@never_compiled
 def all_gather_v(
     data: Any,
     sizes: Sequence[int] | None = None,

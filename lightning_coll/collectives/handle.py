@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 import torch
 
 from lightning_coll.comm.backend import Transfer
+from lightning_coll.local.eager import never_compiled
 
 T = TypeVar("T")
 
@@ -21,6 +22,7 @@ class Handle(Generic[T]):
         self._stream = stream
         self._inference = torch.is_inference_mode_enabled()
 
+    @never_compiled
     def wait(self) -> T:
         """Return the result, which on CUDA is then ready for the current stream. Safe to repeat."""
         if self._pending is not None:

@@ -6,16 +6,19 @@ from typing import Any, TypeVar
 from lightning_coll.collectives.agreement import describe, not_a_member
 from lightning_coll.comm.groups import Group, groups
 from lightning_coll.errors import CollError
+from lightning_coll.local.eager import never_compiled
 
 T = TypeVar("T")
 
 
+@never_compiled
 def barrier(*, group: str | Group | None = None) -> None:
     """Wait until every member has called this. It does not wait for work queued on a GPU."""
     group = groups.resolve(group)
     group.control.vote(describe("barrier", group))
 
 
+@never_compiled
 def broadcast_object(value: T, root: int | None = None, *, group: str | Group | None = None) -> T:
     """Return the picklable ``value`` of global rank ``root``, by default the group's first."""
     group = groups.resolve(group)
@@ -32,6 +35,7 @@ def broadcast_object(value: T, root: int | None = None, *, group: str | Group | 
     return value if is_root and isinstance(message, bytes) else _unpack(message, root)
 
 
+@never_compiled
 def all_gather_object(value: T, *, group: str | Group | None = None) -> list[T]:
     """Return each member's picklable ``value``, in rank order."""
     group = groups.resolve(group)

@@ -18,6 +18,7 @@ from lightning_coll.comm.calls import forget_turns, waiting
 from lightning_coll.comm.control import ControlChannel
 from lightning_coll.comm.group import BUILT_IN, Channels, Group, definition_problem
 from lightning_coll.errors import GroupError
+from lightning_coll.local.eager import never_compiled
 from lightning_coll.local.placement import joined, read_placement
 from lightning_coll.ranks import get_device, get_global_rank, get_world_size
 
@@ -176,6 +177,7 @@ class GroupManager:
         """Whether torch's default group is that of a parent, from which this process was forked."""
         return self._pid != os.getpid() and self._default is not None and self._default is dist.group.WORLD
 
+    @never_compiled
     def _barrier(self) -> None:
         self.attach()
         self.world.control.vote("barrier")

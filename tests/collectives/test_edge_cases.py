@@ -135,3 +135,20 @@ CHECKS = [
 
 def test_edge_cases(backend):
     run_connected(lambda: [check(ranks.get_global_rank()) for check in CHECKS], 3, backend=backend)
+
+
+def test_a_compiled_function_breaks_its_graph_at_each_call():
+    def run_compiled():
+        graphs = []
+
+        @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
+        def step(x):
+            total = c.all_reduce(x + 1, async_op=True).wait()
+            ranks.barrier_if_distributed()
+            return c.all_gather_v(total).values * x, c.broadcast_object("word")
+
+        results = [step(tensor([value])) for value in (1.0, 2.0, 3.0)]
+        return [(values.tolist(), word) for values, word in results], len(graphs)
+
+    # Two graphs: the addition and the product, and nothing of this package's.
+    assert run_connected(run_compiled, 2) == [([([value] * 2, "word") for value in (4, 12, 24)], 2)] * 2

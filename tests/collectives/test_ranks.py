@@ -165,8 +165,8 @@ def test_an_unconnected_rank_does_not_act_as_a_lone_process():
         collectives.all_reduce(torch.ones(1))
 
 
-def test_ranks_and_collectives_do_not_import_lightning():
+def test_ranks_and_collectives_import_neither_lightning_nor_dynamo():
     script = "import sys; from lightning_coll import collectives, ranks; ranks.rank0_log('%s', ranks.dist_info())\n"
-    script += "print([name for name in sys.modules if name.partition('.')[0] in ('lightning', 'hydra')])"
+    script += "collectives.barrier(); print([m for m in ('lightning', 'hydra', 'torch._dynamo') if m in sys.modules])"
     set_launch_variables()
     assert run_command([sys.executable, "-c", script]).stdout.splitlines()[-1] == "[]"

@@ -1,0 +1,28 @@
+"""``torch.compiler.disable`` without its import of Dynamo, which would cost every plain script seconds."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+from lightning_coll.local.import_hook import when_imported
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def never_compiled(function: F) -> F:
+    """Make ``torch.compile`` break its graph at ``function``, and run it and all that it calls as written."""
+    target: Callable[..., Any] = function
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return target(*args, **kwargs)
+
+    def disable() -> None:
+        nonlocal target
+        target = torch.compiler.disable(function)
+        torch._dynamo.eval_frame.skip_code(call.__code__)  # or it is compiled anew for each kind of argument
+
+    when_imported("torch._dynamo", disable)
+    return cast(F, call)
