@@ -1,5 +1,7 @@
 """The same bits on every world size that divides the micro-batches of a step."""
 
+from functools import partial
+
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -101,6 +103,22 @@ def test_awkward_models_precisions_and_threads(precision, threads):
     assert len({d for world in (1, 3, 4) for d in run_ranks(both_modes, world)[0]}) == 1
 
 
+def self_taught(_workers=0):
+    """Reads its own running statistics in training, as pseudo-labelling and adversarial training do."""
+    module, loader = awkward()
+
+    def training_step(batch, *_):
+        target = module.eval().loss(batch).detach()
+        return module.train().loss(batch) * target
+
+    module.training_step = training_step
+    return module, loader
+
+
+def test_running_statistics_hold_still_within_a_step():
+    assert len({run_ranks(digest, world, self_taught, SHARDED, 2)[0] for world in (1, 3)}) == 1
+
+
 class Reader(pl.Callback):
     def on_after_backward(self, *_):
         pass
@@ -120,6 +138,10 @@ def reentrant(module):
     module.loss = twice
 
 
+def unhooked_norm(module, batch):
+    return module.first[1].forward(module.first[0](batch[0].float())).square().sum()
+
+
 REFUSALS = {
     "SyncBatchNorm ('unused')": lambda module: setattr(module, "unused", nn.SyncBatchNorm(3)),
     "manual optimization": manual,
@@ -127,6 +149,8 @@ REFUSALS = {
     "Reader.on_after_backward": lambda module: setattr(module, "configure_callbacks", Reader),
     "last.parametrizations.weight.0._u": lambda module: nn.utils.parametrizations.spectral_norm(module.last),
     "use_reentrant=False": reentrant,
+    "max_norm ('unused')": lambda module: setattr(module, "unused", nn.Embedding(3, 3, max_norm=1)),
+    "first.1.running_mean": lambda module: setattr(module, "loss", partial(unhooked_norm, module)),
 }
 
 

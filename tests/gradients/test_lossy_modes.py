@@ -93,6 +93,29 @@ def test_powersgd_feeds_its_error_back(backend):
     assert (many - mean).norm() < 0.1 * mean.norm()  # what a step leaves out, later ones deliver
 
 
+class StartsFromZero(Constant):
+    """As behind a layer that starts at zero, the first gradient is zero. Steps by hand, so under autocast."""
+
+    def training_step(self, _, index):
+        self.optimizers().zero_grad()
+        self.manual_backward(super().training_step() * index)
+        self.optimizers().step()
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_powersgd_outlives_a_zero_gradient(precision):
+    gradient = torch.zeros(40, 30)
+    gradient[20] = torch.linspace(1, 2, 30)  # an embedding with one row in use
+
+    def train():
+        module = StartsFromZero([gradient, gradient])
+        module.automatic_optimization = False
+        fit(module, {"compression": "powersgd"}, 2, precision=precision)
+        return -module.weight.detach()
+
+    assert_close(run_ranks(train, 2)[1], gradient, 1e-5)
+
+
 LOCAL = {"grad_sync": "local_sgd", "sync_every": 3}
 DILOCO = LOCAL | {"outer_lr": 0.7, "outer_momentum": 0.9}
 SITES = LOCAL | {"groups": {"pair": [0, 2]}, "sites": ["pair"]}
@@ -185,6 +208,31 @@ def test_lossy_modes_resume_exactly(strategy):
         first, second = run_ranks(stop_and_resume, 2, strategy, 8, "4.ckpt")
         assert_close(first, second, 0)
         assert 0 < largest_difference(first, results[0][1]) < 0.5
+
+
+class Teacher(Net):
+    """Its frozen layer follows a trained one, as the target of BYOL does."""
+
+    def on_train_batch_end(self, *_):
+        self.frozen.weight.data.lerp_(self.middle.weight.data, 0.5)
+
+
+def test_local_sgd_averages_and_resumes_weights_that_user_code_moves():
+    def train(epochs, resume=None, callbacks=()):
+        module = Teacher(momentum)
+        trainer = fit(module, DILOCO, batches=2, max_epochs=epochs, ckpt_path=resume, callbacks=list(callbacks))
+        trainer.save_checkpoint(f"{epochs}.ckpt")
+        return weights(module)
+
+    def runs():
+        resumed = [train(4), train(1), train(2, "1.ckpt"), train(3, "2.ckpt"), train(4, "3.ckpt")]
+        return [*resumed, train(2, None, [pl.callbacks.WeightAveraging()])]
+
+    first, second = launch(runs, 2)
+    assert (first.code, second.code) == (0, 0), first.output
+    assert_close(first.value, second.value, 0)
+    assert_close(first.value[4], first.value[0], 0)
+    assert first.output.count("each rank keeps a moving average of its own") == 1
 
 
 def test_overlapping_sites_are_refused():

@@ -112,6 +112,34 @@ class ByHand(Net):
         optimizer.step()
 
 
+class ClipsLocalPasses(ByHand):
+    """Clips gradients that no pass has averaged yet."""
+
+    def training_step(self, batch, index):
+        optimizer = self.optimizers()
+        optimizer.zero_grad()
+        with optimizer.toggle_model(sync_grad=False):
+            (self.manual_backward if index % 2 else torch.Tensor.backward)(self.loss(batch))
+        self.clip_gradients(optimizer, 0.1)
+        optimizer.step()
+
+
+class SecondPass(Net):
+    """As adversarial training does, adds another pass once the first gradient is known."""
+
+    def training_step(self, batch, _):
+        self.batch = batch
+        return self.loss(batch)
+
+    def on_before_optimizer_step(self, _):
+        self.loss((self.batch[0] * 1.1, *self.batch[1:])).backward()
+
+
+class OwnClipGradients(Net):
+    def clip_gradients(self, *_, **__):
+        nn.utils.clip_grad_norm_(self.parameters(), 0.1)
+
+
 MODULES = {
     "clipping": OwnClipping,
     "backward": OwnBackward,
@@ -120,6 +148,9 @@ MODULES = {
     "gan": lambda: Gan(toggle=False),
     "toggled_gan": lambda: Gan(toggle=True),
     "by_hand": ByHand,
+    "clips_local_passes": ClipsLocalPasses,
+    "second_pass": SecondPass,
+    "clip_gradients": OwnClipGradients,
 }
 
 

@@ -13,8 +13,9 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class OrderedStatistics:
-    """In training, each layer updates blank statistics; ``fold`` applies those of all ranks to the real ones.
+    """In training, each layer updates blank statistics; ``collect`` fetches all ranks', and ``fold`` applies them.
 
+    The real ones hold still until the step's last micro-batch, or code that reads them would see the world size.
     From zero, ``n`` calls with momentum ``m`` leave ``b``. From ``r`` they would have left ``(1 - m)**n * r + b``.
     """
 
@@ -26,11 +27,9 @@ class OrderedStatistics:
         self._hooks: list[Any] = []
         self._kinds: dict[torch.dtype, list[_BatchNorm]] = defaultdict(list)
         self._momenta: dict[tuple, Tensor] = {}
+        self._collected: dict[torch.dtype, list[Tensor]] = defaultdict(list)
         for layer in layers:
             self._kinds[self._blanks[layer]["running_mean"].dtype].append(layer)
-
-    def buffers(self) -> set[Tensor]:
-        return {getattr(layer, name) for layer in self._blanks for name in _STATISTICS}
 
     def divert(self) -> None:
         """Start a micro-batch. The hooks last no longer, so copies of the module never inherit them."""
@@ -43,15 +42,26 @@ class OrderedStatistics:
             self._hooks.pop().remove()
 
     @torch.no_grad()
-    def fold(self) -> None:
-        for layers in self._kinds.values():
-            self._fold(layers)
+    def collect(self) -> None:
+        """End a micro-batch."""
+        for dtype, layers in self._kinds.items():
+            blanks = [self._blanks[layer] for layer in layers]
+            mine = torch.stack(_flatten(blanks))
+            everyone = mine.expand(self._wire.size, *mine.shape).clone(memory_format=torch.contiguous_format)
+            self._wire.all_gather(everyone.view(-1), "BatchNorm statistics").wait()
+            self._collected[dtype] += everyone.unbind()
+            torch._foreach_zero_([tensor.data for blank in blanks for tensor in blank.values()])
 
-    def _fold(self, layers: list[_BatchNorm]) -> None:
-        blanks = [self._blanks[layer] for layer in layers]
-        mine = torch.stack(_flatten(blanks))
-        everyone = mine.expand(self._wire.size, *mine.shape).clone(memory_format=torch.contiguous_format)
-        self._wire.all_gather(everyone.view(-1), "BatchNorm statistics").wait()
+    @torch.no_grad()
+    def fold(self) -> None:
+        for dtype, layers in self._kinds.items():
+            self._fold(layers, self._collected.pop(dtype))
+
+    def forget(self) -> None:
+        """Drop the micro-batches of a step that was never taken."""
+        self._collected.clear()
+
+    def _fold(self, layers: list[_BatchNorm], everyone: list[Tensor]) -> None:
         real = [{name: getattr(layer, name) for name in _STATISTICS} for layer in layers]
         values, seen = _flatten(real)
         momentum, dtype = self._momentum(layers, values), real[0]["running_mean"].dtype
@@ -63,7 +73,6 @@ class OrderedStatistics:
         sizes = [2 * layer.num_features for layer in layers]
         for statistics, both, count in zip(real, values.split(sizes), seen.split(sizes), strict=True):
             torch._foreach_copy_([tensor.data for tensor in statistics.values()], [*both.chunk(2), count[0]])
-        torch._foreach_zero_([tensor.data for blank in blanks for tensor in blank.values()])
 
     def _momentum(self, layers: list[_BatchNorm], like: Tensor) -> Tensor:
         """Per element; -1 stands for a cumulative average."""

@@ -1,6 +1,7 @@
 """Keeps a bucket's weights in one flat tensor, so that the gather writes straight into the parameters."""
 
 from collections.abc import Collection
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -8,17 +9,17 @@ from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from lightning_coll.engines.gradients import weight_guard
 from lightning_coll.engines.gradients.buckets import Bucket
+from lightning_coll.engines.gradients.movable import has_views
 from lightning_coll.engines.gradients.sums import Exchange, Sum, finish_all
 
 
 class FlatWeights:
     """One update is ``open``, the optimizer's step, ``close``, ``share`` and ``finish``.
 
-    A parameter whose memory is elsewhere, because cuDNN or user code has put it there, stays there as a guest: it is
-    copied in before each update and out after it.
+    A parameter moves in at its first update. While cuDNN or a view in user code points at its old memory, it stays
+    there as a guest: it is copied in before each update and out after it.
     """
 
-    @torch.no_grad()
     def __init__(self, bucket: Bucket, summation: Sum, stay_put: Collection[Tensor]) -> None:
         self.bucket = bucket
         self._summation = summation
@@ -28,17 +29,18 @@ class FlatWeights:
         owned = bucket.owned_views(bucket.shard_of(self._flat))
         self._cuts = {i: piece for i, piece in enumerate(owned) if piece is not None and bucket.is_cut(i)}
         self._guests: dict[int, Tensor] = {}
+        self._stay_put = stay_put
         self._exchange: Exchange | None = None
-        for param, home in zip(bucket.params, self._homes, strict=True):
-            if param not in stay_put:
-                param.data = home.copy_(param)
+        self._stream: torch.cuda.Stream | None = None
 
     def open(self) -> None:
         """Point each parameter at what this rank owns of it. None of them may have a gradient now."""
         params = self.bucket.params
-        self._guests = {i: p.data for i, p in enumerate(params) if p.data_ptr() != self._addresses[i]}
-        for i, data in self._guests.items():
-            params[i].data = self._homes[i].copy_(data)
+        self._guests = {}  # these are views too
+        away = [i for i, param in enumerate(params) if param.data_ptr() != self._addresses[i]]
+        self._guests = {i: params[i].data for i in away if params[i] in self._stay_put or has_views(params[i])}
+        for i in away:
+            params[i].data = self._homes[i].copy_(params[i])
         self._exchange = Exchange(self._summation.share_update(self.bucket, self._flat))
         for i, piece in self._cuts.items():
             params[i].data = piece
@@ -58,17 +60,22 @@ class FlatWeights:
         if self._guests or not weight_guard.can_guard(self.bucket.params):
             self.finish()
         else:
+            self._stream = torch.cuda.current_stream(self.bucket.device) if self._flat.is_cuda else None
             weight_guard.guard(self.bucket.params, self.finish)
 
     def finish(self) -> None:
         exchange, self._exchange = self._exchange, None
-        if exchange is not None:
-            weight_guard.release(self.bucket.params)
-            # The first use may come under any mode.
-            with torch.inference_mode(False), torch.no_grad():
-                finish_all([exchange])
-                for i, data in self._guests.items():
-                    data.copy_(self._homes[i])
+        if exchange is None:
+            return
+        weight_guard.release(self.bucket.params)
+        stream, self._stream = self._stream, None
+        # The first use may come under any mode, and on a side stream. Later uses count on the training stream's wait.
+        with torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(stream) if stream else nullcontext():
+            finish_all([exchange])
+            for i, data in self._guests.items():
+                data.copy_(self._homes[i])
+        if stream is not None and (user := torch.cuda.current_stream(stream.device)) != stream:
+            user.wait_stream(stream)
 
     def dissolve(self) -> None:
         """Give each parameter memory of its own again, without waiting for anyone."""

@@ -8,14 +8,22 @@ from torch import Tensor, nn
 
 
 def immovable(module: nn.Module) -> set[Tensor]:
-    """Those whose memory something else points at: cuDNN, or a view that user code holds."""
-    recurrent = {p for layer in module.modules() if isinstance(layer, nn.RNNBase) for p in layer.parameters()}
-    return recurrent | {param for param in module.parameters() if _is_plain(param) and _users(param) > 1}
+    """Those whose memory cuDNN points at."""
+    return {param for layer in module.modules() if isinstance(layer, nn.RNNBase) for param in layer.parameters()}
+
+
+def has_views(param: Tensor) -> bool:
+    """Whether another tensor, such as an entry of a kept ``state_dict()``, shares ``param``'s memory."""
+    storage = param.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # the parameter is one, and the object just made another
 
 
 def unshardable(params: Iterable[Tensor], names: Mapping[Tensor, str]) -> str:
     """Why updating slices of ``params`` would not be the same as updating them whole; empty if it would."""
-    known = [param for param in dict.fromkeys(params) if param in names]
+    params = dict.fromkeys(params)
+    if any(param.requires_grad and param.numel() and param not in names for param in params):
+        return "it trains a parameter that _ddp_params_and_buffers_to_ignore keeps out of the exchange"
+    known = [param for param in params if param in names]
     for param in known:
         if not _is_plain(param):
             return f"{names[param]!r} is not a plain dense tensor"
@@ -37,8 +45,3 @@ def is_compiled(module: nn.Module) -> bool:
 
 def _is_plain(param: Tensor) -> bool:
     return type(param.data) is Tensor and param.layout == torch.strided
-
-
-def _users(param: Tensor) -> int:
-    storage = param.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) - 1  # the object just made is one

@@ -38,17 +38,18 @@ class PowerSGD(Sum):
                 matrices.append((view, memory))
             else:
                 plain.append(view)
-        lefts = [memory.error @ memory.right for _, memory in matrices]
+        lefts = [_product(memory.error, memory.right) for _, memory in matrices]
         yield from self._sum_each(bucket, lefts + plain)
         lefts = [torch.linalg.qr(left).Q for left in lefts]
-        rights = [memory.error.T @ left for (_, memory), left in zip(matrices, lefts, strict=True)]
+        rights = [_product(memory.error.T, left) for (_, memory), left in zip(matrices, lefts, strict=True)]
         yield from self._sum_each(bucket, rights)
         for (view, memory), left, right in zip(matrices, lefts, rights, strict=True):
-            approximation = left @ right.T
+            approximation = _product(left, right.T)
             view.copy_(approximation.view(view.shape))
             # A step that is skipped for a NaN must not poison the later ones.
             memory.error.sub_(approximation, alpha=self.scale).nan_to_num_(0, 0, 0)
-            memory.right = torch.where(right.isfinite().all(), right, memory.right)
+            # Nor may a zero gradient: a power iteration never leaves a zero column.
+            memory.right = torch.where(right.isfinite().all() & right.any(0), right, memory.right)
 
     def _is_worth_it(self, view: Tensor) -> bool:
         if view.dim() < 2 or view.is_complex():
@@ -67,3 +68,8 @@ class PowerSGD(Sum):
             yield from super().all_reduce(bucket, joined)
             for tensor, total in zip(tensors, joined.split([tensor.numel() for tensor in tensors]), strict=True):
                 tensor.copy_(total.view(tensor.shape))
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    with torch.autocast(left.device.type, enabled=False):  # manual optimization runs backward under autocast
+        return left @ right

@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import compress
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -122,6 +124,22 @@ def average_changes(tensors: Sequence[Tensor], wire: Wire, label: str) -> None:
 
     if wire.size > 1:
         _in_chunks(tensors, mean)
+
+
+def differing(tensors: Mapping[str, Tensor], wire: Wire, device: torch.device, label: str) -> dict[str, Tensor]:
+    """Those of ``tensors`` whose checksums are not the same on all ranks. If there are any to check, it waits."""
+    plain = {name: t for name, t in tensors.items() if type(t.data) is Tensor and t.layout == torch.strided}
+    if not plain or wire.size == 1:
+        return {}
+    sums = torch.stack([_checksum(tensor).to(device, torch.int64) for tensor in plain.values()])
+    bounds = torch.stack([sums, -sums])
+    wire.all_reduce(bounds.view(-1), label, dist.ReduceOp.MAX).wait()
+    return dict(compress(plain.items(), bounds.sum(0).tolist()))
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    word = {1: torch.uint8, 2: torch.int16}.get(tensor.element_size(), torch.int32)
+    return tensor.detach().contiguous().view(-1).view(word).sum(dtype=word)
 
 
 def writable(tensor: Tensor, like: Tensor | None = None) -> Tensor:

@@ -67,7 +67,9 @@ def gather_state(
 
     ``empty(shape, strides, dtype)`` provides that memory.
     """
-    buckets, local = _cut_along[optimizer], optimizer.state_dict()
+    buckets = _cut_along[optimizer]
+    shard_state(optimizer, buckets)  # a parameter may have got its bucket since the last step
+    local = optimizer.state_dict()
     params = _by_key(optimizer, local)
     placed = {key: buckets.places[params[key]] for key in local["state"] if params[key] in buckets.places}
     outlines = control.gather(

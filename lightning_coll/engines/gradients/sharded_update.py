@@ -32,7 +32,7 @@ class ShardedUpdate:
         self._stay_put = stay_put
         self._overlap = overlap
         self._weights: dict[Bucket, FlatWeights] = {}
-        self._hooks: dict[Optimizer, tuple[Any, Any]] = {}
+        self._hooks: dict[Optimizer, tuple[Any, Any, Any]] = {}
         self._targets: dict[Optimizer, tuple[int, list[FlatWeights]]] = {}
         self._open: list[tuple[FlatWeights, list[Tensor | None]]] = []
         self._depth = 0
@@ -42,7 +42,9 @@ class ShardedUpdate:
         self._targets.pop(optimizer, None)
         if optimizer not in self._hooks:
             before = optimizer.register_step_pre_hook(self._before_step)
-            self._hooks[optimizer] = before, optimizer.register_step_post_hook(self._after_step)
+            after = optimizer.register_step_post_hook(self._after_step)
+            # State that user code loads may be whole.
+            self._hooks[optimizer] = before, after, optimizer.register_load_state_dict_post_hook(self.attach)
 
     def covers(self, optimizer: Optimizer) -> bool:
         return optimizer in self._hooks
@@ -50,7 +52,7 @@ class ShardedUpdate:
     def stay_innermost(self, optimizer: Optimizer) -> None:
         """Keep our hooks between the user's, whenever those were added."""
         if optimizer in self._hooks:
-            before, after = self._hooks[optimizer]
+            before, after, _ = self._hooks[optimizer]
             before.hooks_dict_ref().move_to_end(before.id)
             after.hooks_dict_ref().move_to_end(after.id, last=False)
 

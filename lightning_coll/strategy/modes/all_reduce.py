@@ -94,6 +94,7 @@ class AllReduce(GradientMode):
         self._sync.track(replicas.shared_parameters(self.module), lambda _: None)
         self._idle = IdleRank(self.trainer, patches, self._any_gradient)
         patches.wrap(plugin, "backward", self.backward)
+        patches.wrap(plugin, "clip_gradients", self._clip)
 
     @override
     def on_train_start(self) -> None:
@@ -116,9 +117,9 @@ class AllReduce(GradientMode):
         super().teardown()
 
     def _follow_optimizers(self) -> None:
-        """Callbacks add parameter groups and swap optimizers at any time."""
+        """Callbacks add or replace parameters, and swap optimizers, at any time."""
         optimizers = self.strategy.optimizers
-        outline = [(o, [len(group["params"]) for group in o.param_groups]) for o in optimizers]
+        outline = [(o, list(map(id, replicas.parameters_of(o)))) for o in optimizers]
         if outline == self._optimizers:
             return
         self._optimizers = outline
@@ -190,13 +191,22 @@ class AllReduce(GradientMode):
 
     @override
     def before_update(self, optimizer: Optimizer) -> None:
+        self._settle(optimizer)
+        self._rounds[optimizer] = self.sync.rounds
+        self.share_buffers()
+
+    def _clip(self, clip: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        """User code may have run a backward pass of its own since the last exchange."""
+        self._settle(None)
+        clip(optimizer, *args, **kwargs)
+
+    def _settle(self, optimizer: Optimizer | None) -> None:
         if self.has_peers() and self._holds_local_gradients(optimizer):
             try:
                 self.sync.settle()
             except SparseGradient as sparse:
                 raise self._refusal(sparse) from None
-        self._rounds[optimizer], self._ends_in_local_pass = self.sync.rounds, False
-        self.share_buffers()
+        self._ends_in_local_pass = False
 
     @override
     def loss_for(self, optimizer: Optimizer, loss: Any) -> Any:
@@ -207,13 +217,16 @@ class AllReduce(GradientMode):
         if not self._stepping:  # user code has gone round Lightning's wrapper
             self.before_update(optimizer)
 
-    def _holds_local_gradients(self, optimizer: Optimizer) -> bool:
+    def _holds_local_gradients(self, optimizer: Optimizer | None) -> bool:
+        """Given the ``optimizer`` that is about to step, it also counts if no pass was averaged since its last step."""
         sync = self.sync
-        if self.module.automatic_optimization and not self._own_backward:
+        if self.module.automatic_optimization and (optimizer is None or not self._own_backward):
             return not sync.is_settled
         # Here user code may also assign gradients itself, and on some ranks only.
-        local = not sync.is_settled or sync.rounds == self._rounds.get(optimizer) or sync.holds_assigned_gradients()
-        return bool(self.control.vote("optimizer step", [local])[0])
+        no_pass = optimizer is not None and sync.rounds == self._rounds.get(optimizer)
+        unseen = any(p not in sync.buckets.places and p.requires_grad and p.grad is not None for p in sync.names)
+        local = not sync.is_settled or no_pass or unseen or sync.holds_assigned_gradients()
+        return bool(self.control.vote("clip_gradients" if optimizer is None else "optimizer step", [local])[0])
 
     def _any_gradient(self) -> bool:
         return self.sync.store.has_gradients() or any(param.grad is not None for param in self.sync.names)

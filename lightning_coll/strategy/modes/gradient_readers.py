@@ -10,6 +10,7 @@ _HOOKS = (
     "on_after_backward",
     "on_before_optimizer_step",
     "configure_gradient_clipping",
+    "clip_gradients",
     "optimizer_step",
     "on_before_zero_grad",
     "optimizer_zero_grad",

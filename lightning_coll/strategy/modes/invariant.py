@@ -45,6 +45,9 @@ class InvariantAllReduce(AllReduce):
         for name, layer in self.module.named_modules():
             if isinstance(layer, nn.SyncBatchNorm):
                 _refuse(f"SyncBatchNorm ({name!r}), which pools one batch from each rank", "Use plain BatchNorm")
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
+                way_out = "Limit the norms of all rows in on_before_optimizer_step"
+                _refuse(f"max_norm ({name!r}), which rewrites the rows that each rank looks up", way_out)
         for hook in overriders(self.trainer, "on_after_backward", "backward"):
             way_out = "Use on_before_optimizer_step, or set reads_gradients = False on that class if it reads none"
             _refuse(f"{hook}, which sees sums over as many batches as there are ranks", way_out)
@@ -95,6 +98,8 @@ class InvariantAllReduce(AllReduce):
     def open_window(self) -> None:
         super().open_window()
         drop_gradients(self.sync.names)  # every rank would add what was left
+        assert self._statistics is not None
+        self._statistics.forget()
 
     @override
     def fetch_late_gradients(self, kind: Pass) -> None:
@@ -106,31 +111,28 @@ class InvariantAllReduce(AllReduce):
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(batch, batch_idx)
-        assert self._statistics is not None
-        self._watch = BufferWatch(self._other_buffers(), thorough=self._batches < _THOROUGH_BATCHES)
+        assert self._statistics is not None and self._buffers is not None
+        self._watch = BufferWatch(self._buffers.named(), thorough=self._batches < _THOROUGH_BATCHES)
         self._batches += 1
         self._statistics.divert()
 
     @override
     def backward(self, run: Callable[..., None], loss: Tensor, *args: Any, **kwargs: Any) -> None:
         super().backward(run, loss, *args, **kwargs)
-        assert self._statistics is not None and self._watch is not None
+        assert self._statistics is not None and self._watch is not None and self._buffers is not None
         self._statistics.stop()
-        if changed := self._watch.changed(self._other_buffers()):
+        if changed := self._watch.changed(self._buffers.named()):
             _refuse(
                 f"buffers that change in training_step, since each rank sees other batches: {', '.join(changed)}",
                 "Update them once per step, in on_before_optimizer_step",
             )
-        self._statistics.fold()
+        self._statistics.collect()
+        if not self.accumulating:
+            self._statistics.fold()
 
     @override
     def share_buffers(self) -> None:
         """They are equal already."""
-
-    def _other_buffers(self) -> dict[str, Tensor]:
-        assert self._buffers is not None and self._statistics is not None
-        folded = self._statistics.buffers()
-        return {name: buffer for name, buffer in self._buffers.named().items() if buffer not in folded}
 
     # The update
 

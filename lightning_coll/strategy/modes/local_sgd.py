@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.optim import Optimizer
@@ -34,6 +35,8 @@ class LocalSGD(AllReduce):
         super().__init__(strategy)
         self._outer: OuterStep | None = None
         self._trained: dict[str, Tensor] = {}
+        self._moved: dict[str, Tensor] = {}
+        """Frozen weights that user code has moved apart, such as those of a teacher that follows the trained ones."""
         self._own: dict[str, Tensor] | None = None
         """This rank's weights, in host memory, while the module holds the average."""
 
@@ -61,6 +64,7 @@ class LocalSGD(AllReduce):
             raise ConfigError(f"CollStrategy(sites={self.options.sites}): these groups overlap. A rank has one site.")
         super().prepare_training()
         self._outer, self._trained, self._own, self.replicas_agree = None, {}, None, True
+        self._moved = {}
         loop, patches = self.trainer.fit_loop, self.strategy.patches
         patches.wrap(loop.epoch_loop.automatic_optimization, "run", self._run_batch)
         patches.wrap(loop.epoch_loop.manual_optimization, "run", self._run_batch)
@@ -71,6 +75,16 @@ class LocalSGD(AllReduce):
         super().on_train_start()
         self._restore_own()
         self._outer = self._outer or self._new_outer()
+        if (averager := self._averager()) and self.strategy.is_global_zero and groups.world.size > 1:
+            log.warning(
+                "With local_sgd and %s, each rank keeps a moving average of its own. Validation uses those, and "
+                "checkpoints hold rank 0's. The module after fit holds their mean.",
+                averager,
+            )
+
+    def _averager(self) -> str | None:
+        kinds = WeightAveraging, StochasticWeightAveraging
+        return next((type(c).__name__ for c in self.trainer.callbacks if isinstance(c, kinds)), None)  # type: ignore[attr-defined]
 
     def _new_outer(self) -> OuterStep:
         return OuterStep(self.options.outer_lr, self.options.outer_momentum)
@@ -78,6 +92,9 @@ class LocalSGD(AllReduce):
     def _end_training(self, run_hooks: Callable[[], None]) -> None:
         self._borrow_average()
         run_hooks()
+        if self._averager():  # it has put this rank's moving average into the module
+            tensors = [*replicas.shared_parameters(self.module), *replicas.SharedBuffers(self.module).tensors()]
+            replicas.average_changes(tensors, groups.world.wire, _CALL)
 
     @override
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -92,6 +109,7 @@ class LocalSGD(AllReduce):
         output = run(*args)
         if self.trainer.global_step // every != period:
             assert self._outer is not None
+            self._find_moved()
             self._average()
             self._outer.step(self._trained)
             self.replicas_agree = True
@@ -100,26 +118,32 @@ class LocalSGD(AllReduce):
     @override
     def before_update(self, optimizer: Optimizer) -> None:
         super().before_update(optimizer)
-        # Frozen weights never travel; one that has been trained does from then on.
+        # A weight that has been trained travels from then on, even if it is frozen again.
         for param, name in self.sync.names.items():
             if param.requires_grad and name not in self._trained:
                 assert self._outer is not None
                 self._trained[name] = param
                 self._outer.anchor(name, param)
 
-    def _average(self) -> None:
+    def _find_moved(self) -> None:
         world = groups.world
         replicas.check_same(world.control, "trainable parameters", dict.fromkeys(self._trained, "trainable"))
-        replicas.average(list(self._trained.values()), world.wire, _CALL)
-        replicas.average_changes(replicas.SharedBuffers(self.module).tensors(), world.wire, _CALL)
+        frozen = {name: p for p, name in replicas.shared_parameters(self.module).items() if name not in self._trained}
+        self._moved = replicas.differing(frozen, world.wire, self.strategy.root_device, _CALL)
+
+    def _average(self) -> None:
+        wire = groups.world.wire
+        replicas.average(list(self._trained.values()), wire, _CALL)
+        replicas.average_changes([*self._moved.values(), *replicas.SharedBuffers(self.module).tensors()], wire, _CALL)
 
     # Borrowing the average
 
     def _weights(self) -> dict[str, Tensor]:
-        return self._trained | replicas.SharedBuffers(self.module).named()
+        return self._trained | self._moved | replicas.SharedBuffers(self.module).named()
 
     def _borrow_average(self) -> None:
         if not self.replicas_agree and self._own is None:
+            self._find_moved()
             self._own = _to_host(self._weights())
             self._average()
 
@@ -129,7 +153,8 @@ class LocalSGD(AllReduce):
             self._set_weights(own)
 
     def _set_weights(self, values: Mapping[str, Tensor]) -> None:
-        for name, tensor in self._weights().items():
+        params = {name: param for param, name in replicas.shared_parameters(self.module).items()}
+        for name, tensor in (params | self._weights()).items():
             if name in values:
                 replicas.writable(tensor).copy_(replicas.writable(values[name], like=tensor))
 

@@ -4,9 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_coll.engines.gradients.replicas import parameters_of, shared_parameters
+from lightning_coll.errors import ConfigError
 from lightning_coll.strategy.modes.base import GradientMode
 
 if TYPE_CHECKING:
@@ -17,6 +21,7 @@ class TorchDDP(GradientMode):
     def __init__(self, strategy: "CollStrategy") -> None:
         super().__init__(strategy)
         self._wrapper: DistributedDataParallel | None = None
+        self._unwatched: dict[Tensor, str] = {}
 
     @override
     def prepare_model(self) -> None:
@@ -24,6 +29,8 @@ class TorchDDP(GradientMode):
         options = self.options
         arguments = {"bucket_cap_mb": options.bucket_mb, "find_unused_parameters": options.find_unused_parameters}
         self._wrapper = self.strategy.wrap_in_ddp(arguments | (options.ddp_kwargs or {}))
+        frozen = shared_parameters(self.module).items() if self.wire.size > 1 else ()
+        self._unwatched = {param: name for param, name in frozen if not param.requires_grad}
 
     @override
     def prepare_training(self) -> None:
@@ -34,6 +41,16 @@ class TorchDDP(GradientMode):
         if not self.accumulating:  # the wrapper's own waits are unchecked, and hidden from the watchdog
             self.control.vote("gradient exchange")
         run(*args, **kwargs)
+
+    @override
+    def before_update(self, optimizer: Optimizer) -> None:
+        for param in parameters_of(optimizer) if self._unwatched else ():
+            if param.grad is not None and param in self._unwatched:
+                raise ConfigError(
+                    f"Rank {self.strategy.global_rank}: {self._unwatched[param]!r} was frozen when torch's wrapper was "
+                    "built, so its gradient is never averaged and the replicas would drift apart. Use "
+                    "grad_sync='all_reduce', or freeze it no earlier than on_fit_start."
+                )
 
     @override
     @contextmanager
@@ -58,5 +75,5 @@ class TorchDDP(GradientMode):
 
     @override
     def teardown(self) -> None:
-        self._wrapper, self._ends_in_local_pass = None, False
+        self._wrapper, self._unwatched, self._ends_in_local_pass = None, {}, False
         super().teardown()
