@@ -36,7 +36,9 @@ def on_rank_zero(control: ControlChannel, is_rank_zero: bool, call: str, action:
 
 def broadcast_packed(control: ControlChannel, call: str, packed: Packed | None) -> Any:
     """Send rank 0's ``packed`` block by block, so that no rank holds it twice. Rank 0 gets ``None``."""
-    outline = packed and (packed.skeleton, packed.views, [(block.dtype, block.numel()) for block in packed.blocks])
+    outline = None
+    if packed is not None:
+        outline = packed.skeleton, packed.views, [(block.dtype, block.numel()) for block in packed.blocks]
     outline = control.broadcast(call, outline)
     assert outline is not None
     skeleton, views, sizes = outline

@@ -58,7 +58,7 @@ def write_link(path: str, target: str) -> None:
         _replace(fs, link, lambda temporary: os.symlink(os.path.relpath(target, os.path.dirname(link)), temporary))
     except OSError:
         with open(target, "rb") as source:
-            write_file(path, lambda file: shutil.copyfileobj(source, CompleteWrites(file)))  # type: ignore[misc]
+            write_file(path, lambda file: shutil.copyfileobj(source, CompleteWrites(file)))
 
 
 class CompleteWrites:
@@ -130,7 +130,7 @@ def _sync_folder(folder: str) -> None:
 
 def _remove_stale(fs: AbstractFileSystem, folder: str) -> None:
     """Remove what killed writers left, but not the file of another job that is writing here now."""
-    names = []
+    names: list[str] = []
     with contextlib.suppress(OSError):
         names = os.listdir(folder) if isinstance(fs, LocalFileSystem) else fs.ls(folder, detail=False)
     for name in map(posixpath.basename, names):

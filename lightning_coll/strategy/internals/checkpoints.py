@@ -44,7 +44,7 @@ def last_files(callback: ModelCheckpoint, trainer: Trainer) -> set[str]:
 
 def take_request_for_last(trainer: Trainer) -> bool:
     """Whether this run was given ``ckpt_path="last"``. Lightning resolves that before the strategy sees it."""
-    callbacks = [callback for callback in trainer.callbacks if isinstance(callback, CheckpointBase)]
+    callbacks = _savers(trainer)
     asked = any(callback._asked_for_last for callback in callbacks)
     for callback in callbacks:
         callback._resumed_last, callback._asked_for_last = asked, False
@@ -53,7 +53,7 @@ def take_request_for_last(trainer: Trainer) -> bool:
 
 def stop_saver(trainer: Trainer) -> "CheckpointBase | None":
     """The one ``RankZeroCheckpoint`` that saves on a stop."""
-    callbacks = [one for one in trainer.callbacks if isinstance(one, CheckpointBase) and not trainer.fast_dev_run]
+    callbacks = [] if trainer.fast_dev_run else _savers(trainer)  # type: ignore[attr-defined]
     return min(callbacks, key=lambda one: (one.save_weights_only, not one.save_last), default=None)
 
 
@@ -73,6 +73,10 @@ def save_for_stop(callback: "CheckpointBase", trainer: Trainer) -> str | None:
 def resumes_from_last(callback: "CheckpointBase") -> bool:
     """Whether this run was given ``ckpt_path="last"``, as the same script will be when it runs again."""
     return callback._resumed_last
+
+
+def _savers(trainer: Trainer) -> list["CheckpointBase"]:
+    return [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, CheckpointBase)]
 
 
 class CheckpointBase(ModelCheckpoint):

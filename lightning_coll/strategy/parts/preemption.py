@@ -92,7 +92,7 @@ class Preemption(Part):
 
     def after_setup(self) -> None:
         trainer, patches = self.trainer, self.strategy.patches
-        self._callbacks = trainer.callbacks
+        self._callbacks = trainer.callbacks  # type: ignore[attr-defined]
         patches.wrap(trainer.fit_loop.epoch_loop, "on_advance_end", self._after_batch)
         patches.wrap(trainer.fit_loop, "on_advance_end", self._after_epoch)
         patches.wrap(trainer.fit_loop, "on_run_end", self._after_training)
@@ -193,7 +193,7 @@ class Preemption(Part):
 
     def _has_work_to_save(self) -> bool:
         # The learning-rate finder swaps the callbacks out while it trains weights that it will throw away.
-        return self._trained and self.trainer.callbacks is self._callbacks
+        return self._trained and self.trainer.callbacks is self._callbacks  # type: ignore[attr-defined]
 
     def _save(self, requeue: bool) -> str:
         """Save, and say what came of it."""
