@@ -3,4 +3,4 @@ defaults:
   - override /model: gpt
   - override /data: text
 
-default_steps: 1000
+default_steps: 600

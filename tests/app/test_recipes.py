@@ -55,7 +55,7 @@ def test_recipe_runs_under_invariance(recipe):
 
 def test_gan_finds_the_ring():
     metrics, _ = train("recipe=gan", "strategy=reduce_scatter", "trainer.max_steps=500", *QUIET)
-    assert metrics["val_distance"] < 0.3  # an untrained generator scores 0.8
+    assert metrics["val_distance"] < 0.3  # an untrained generator scores above 0.7
 
 
 def test_finetune_lowers_distilgpt2s_loss():
