@@ -13,13 +13,13 @@ def test_each_evaluation_loader_is_offered_with_its_stage_and_announced_before_e
     trainer, patches, stages, passes = plain_trainer(max_epochs=2), Patches(), [], []
     replacement = numbers(1)
     lightning.replace_sharding(trainer, patches, lambda loader, stage: stages.append(stage) or replacement)
-    lightning.before_each_pass(trainer, patches, passes.append)
+    lightning.before_each_pass(trainer, patches, lambda *found: passes.append(found))
     model = Scripted()
     trainer.fit(model, numbers(4), numbers(8))
     trainer.test(model, numbers(8), verbose=False)
     trainer.predict(model, numbers(8))
     assert stages == [RunningStage.VALIDATING, RunningStage.TESTING, RunningStage.PREDICTING]
-    assert passes == [[replacement]] * 4
+    assert passes == [([replacement], False)] * 4
     assert model.seen == {0: [[0]] * 4}
 
 

@@ -5,8 +5,7 @@ import torch
 from torchmetrics import CatMetric, MetricCollection, SumMetric
 from torchmetrics.retrieval import RetrievalMAP
 
-from lightning_coll.strategy.internals.metric_states import allow_uneven_states, forget_result, metrics_of
-from lightning_coll.strategy.patches import Patches
+from lightning_coll.strategy.internals.metric_states import UnevenStates, forget_result, metrics_of
 
 
 def test_metrics_are_found_in_collections_and_callbacks():
@@ -22,9 +21,9 @@ def test_a_forgotten_result_is_computed_again_through_our_exchange():
         gathered.append(tensor.tolist())
         return [tensor, tensor]
 
-    metric, patches = CatMetric(dist_sync_fn=twice, distributed_available_fn=lambda: True), Patches()
+    metric = CatMetric(dist_sync_fn=twice, distributed_available_fn=lambda: True)
     metric.update(torch.tensor(3.0))
-    allow_uneven_states(metric, patches)
+    UnevenStates().allow(metric)
     assert metric.compute().tolist() == metric.compute().tolist() == [3, 3]
     assert gathered == [[3]]  # as one dimension, like the states of ranks with more updates
     forget_result(metric)

@@ -42,6 +42,7 @@ def reductions(module):
         "on the host": reduce(torch.tensor(rank), reduce_op="SUM"),
         "ops": torch.stack([reduce(own(2, 3, 4), None, op) for op in (None, "min", dist.ReduceOp.MAX, "product")]),
         "number": torch.tensor(reduce(3.5)),
+        "complex": reduce(own(1j, 2j, 3 + 3j)),
     }
     with pytest.raises(ValueError, match="op='median'"):
         reduce(value, reduce_op="median")
@@ -60,7 +61,7 @@ def test_reduce(backend):
     expected = {"integer mean": 13 / 3, "its input": 0, "large": 2**40 + 1, "flags": 2 / 3, "same tensor": True}
     expected |= {"in place": 3, "strided": [0, 1, 12, 3, 24, 5], "half": 30000, "on the host": 3, "number": 3.5}
     found = run_ranks(lambda: in_a_step(reductions, groups={"ends": [0, 2]}), 3, backend=backend)
-    assert found == [{**expected, "ops": [9, 2, 4, 24]}] * 3
+    assert found == [{**expected, "complex": 1 + 2j, "ops": [9, 2, 4, 24]}] * 3
 
 
 def gathers(module):

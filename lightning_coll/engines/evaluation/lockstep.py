@@ -24,6 +24,8 @@ class Lockstep:
         """This rank has no batch in the current round."""
         self.some_rank_sat_out = False
         """Some rank had no batch at all in some loader."""
+        self.has_sat_out = False
+        """This rank is one of those."""
 
     def __iter__(self) -> Iterator[tuple[Any, int, int]]:
         return self
@@ -39,6 +41,7 @@ class Lockstep:
         if current == _END:
             raise StopIteration
         self.some_rank_sat_out |= current != self._loader_index and furthest != current
+        self.has_sat_out |= current != self._loader_index and self.idle
         self._loader_index = current
         if self._held is None or self.idle:
             return NO_BATCH, -1, current

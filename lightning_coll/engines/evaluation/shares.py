@@ -92,7 +92,7 @@ class Share:
         return _ceil(self._kept(len(self._whole())), self._per_round)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._deal(self._draw()) if self._batches is None else self._batches)
+        return iter(self._deal(self._draw(), self._rank) if self._batches is None else self._batches)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in ("whole_loader", "state_dict", "load_state_dict"):
@@ -112,9 +112,15 @@ class Share:
                 "holds its own part on purpose, set Trainer(use_distributed_sampler=False)."
             )
 
-    def agree(self, control: ControlChannel) -> None:
-        """Fix the next pass. Rank 0's order counts, since a random sampler draws another on each rank."""
-        self._batches = self._deal(control.broadcast("the order of the evaluation data", self._draw()))
+    def agree(self, control: ControlChannel, cycled: bool = False) -> None:
+        """Fix the next pass. Rank 0's order counts, since a random sampler draws another on each rank.
+
+        A ``cycled`` share is never empty: that would end the rank's pass over the loaders that it is combined with.
+        """
+        order = control.broadcast("the order of the evaluation data", self._draw())
+        self._batches = self._deal(order, self._rank)
+        if cycled and not self._batches:
+            self._batches = self._deal(order, 0)
 
     def _whole(self) -> Iterable[Any]:
         source = self._source
@@ -136,9 +142,9 @@ class Share:
         """How many of ``count`` samples one process would evaluate."""
         return count - count % self._batch_size if self._drop_last and self._batch_size else count
 
-    def _deal(self, order: Sequence[Any]) -> list[Any]:
+    def _deal(self, order: Sequence[Any], rank: int) -> list[Any]:
         if self._batch_size is not None:
-            return deal_samples(order[: self._kept(len(order))], self._batch_size, self._rank, self._world)
+            return deal_samples(order[: self._kept(len(order))], self._batch_size, rank, self._world)
         if self.whole_loader.batch_sampler is not None:
-            return deal_batches(order, self._rank, self._world)
-        return list(order[self._rank :: self._world])  # with batch_size=None only the dataset knows what an index is
+            return deal_batches(order, rank, self._world)
+        return list(order[rank :: self._world])  # with batch_size=None only the dataset knows what an index is

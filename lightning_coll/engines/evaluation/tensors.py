@@ -22,14 +22,19 @@ from lightning_coll.ranks import get_global_rank
 _OP_NAMES = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
 
 
+@torch.compiler.disable
 def reduce(tensor: Tensor, group: Any, op: Any) -> Tensor:
     """Reduce in place, except that the mean of integers is a new float64 tensor."""
     name = _op_name(op)
+    if tensor.is_complex() and name in ("sum", "mean"):
+        reduce(torch.view_as_real(tensor), group, name)
+        return tensor
     if name == "mean" and not tensor.is_floating_point():
         tensor = tensor.to(torch.float64)
     return collectives.all_reduce(tensor, name, group=_resolve(group))
 
 
+@torch.compiler.disable
 def all_gather(tensor: Tensor, group: Any, sync_grads: bool) -> Tensor:
     """Stack every member's tensor. With ``sync_grads``, each gets the sum of all members' gradients for its own."""
     group = _resolve(group)

@@ -41,11 +41,11 @@ def replace_sharding(trainer: Trainer, patches: Patches, shard: Callable[[Any, R
     patches.wrap(trainer._data_connector, "_prepare_dataloader", prepare)
 
 
-def before_each_pass(trainer: Trainer, patches: Patches, action: Callable[[list[Any]], None]) -> None:
-    """Call ``action`` with a loop's loaders, on every rank, before it starts to iterate them."""
+def before_each_pass(trainer: Trainer, patches: Patches, action: Callable[[list[Any], bool], None]) -> None:
+    """On every rank, before a loop iterates its loaders: call ``action`` with them, and whether short ones cycle."""
 
     def reset(loop: Any, original: Callable[[], None]) -> None:
-        action(loop._combined_loader.flattened)
+        action(loop._combined_loader.flattened, loop._combined_loader._mode == "max_size_cycle")
         original()
 
     for loop in (*evaluation_loops(trainer), trainer.predict_loop):

@@ -29,6 +29,7 @@ from lightning_coll.strategy.patches import Patches
 _METRIC = "torchmetrics object"
 _STEP, _EPOCH = "step:", "epoch:"
 _PEERS = "from other ranks:"
+_BELOW_THE_READER = ("lightning_coll.strategy", "lightning.pytorch.trainer", "torch._dynamo")
 _LEAVES = 4096
 """How far to search a batch for a tensor. Each element of a NumPy array is a leaf."""
 
@@ -42,10 +43,21 @@ def active_store(trainer: Trainer) -> _ResultCollection | None:
     return trainer._results
 
 
+def unsynced_totals(trainer: Trainer) -> dict[str, Tensor]:
+    """At the end of an evaluation loader: the values that callbacks get from this rank alone, though meant for all."""
+    store, totals = trainer._results, {}
+    assert store is not None
+    for _, logged in store.valid_items():
+        meta = logged.meta
+        if logged.is_tensor and meta.on_epoch and not (meta.sync.should or meta.sync.rank_zero_only):
+            totals |= dict.fromkeys(store._forked_name(logged, on_step=False), logged.compute().detach().cpu())
+    return totals
+
+
 def reading_line() -> str | None:
     """During ``on_early_read``: the line that asked the Trainer for its metrics, unless it is a library's."""
     for frame, line in outwards(sys._getframe()):
-        if not frame.f_globals.get("__name__", "").startswith(("lightning_coll.strategy", "lightning.pytorch.trainer")):
+        if not frame.f_globals.get("__name__", "").startswith(_BELOW_THE_READER):
             return user_line_among([(frame, line)])
     return None
 
@@ -88,7 +100,7 @@ class Ledger:
 
         patches.wrap(self.store, "log", torch.compiler.disable(log))
         patches.wrap(self.store, "update_metrics", update_metrics)
-        patches.wrap(self.store, "metrics", metrics)
+        patches.wrap(self.store, "metrics", torch.compiler.disable(metrics))
 
     def detach(self) -> None:
         """Remove the other ranks' keys: the store serves the Trainer's next run too, perhaps with another module."""
@@ -163,10 +175,11 @@ class Ledger:
             return 1
 
     def _slot(self, key: str, label: Label) -> _ResultMetric:
-        if key in self._labels:
+        # Lightning resets a hook's tensors when this rank first logs in it, which may be after the others have.
+        if key in self._labels and not (self.store[key].is_tensor and self.store[key].has_reset):
             return self.store[key]
         if _PEERS + key not in self.store:
-            meta = _Metadata(**label.details)
+            meta = _Metadata(**label.details | {"fx": _PEERS})
             meta.sync = _Sync(_should=True)
             slot = _ResultMetric(meta, is_tensor=label.op != _METRIC)
             if not slot.is_tensor:

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_coll.strategy.internals.evaluation_loops import evaluation_loops
 from lightning_coll.strategy.patches import Patches
@@ -20,6 +21,18 @@ def after_training_step(trainer: Trainer, patches: Patches, action: Action) -> N
 def after_batch_hooks(trainer: Trainer, patches: Patches, action: Action) -> None:
     """In training and evaluation, before a step's values go to the loggers."""
     _before(patches, trainer._logger_connector, "on_batch_end", action)
+
+
+def before_step_checkpoint(trainer: Trainer, patches: Patches, action: Action) -> None:
+    """Among the ``on_train_batch_end`` hooks, when a ``ModelCheckpoint`` that is due reads the logged values."""
+
+    def in_a_batch() -> None:
+        if trainer.training and trainer._logger_connector._first_loop_iter is not None:
+            action()
+
+    for callback in trainer.checkpoint_callbacks:
+        if isinstance(callback, ModelCheckpoint):
+            _before(patches, callback, "_monitor_candidates", in_a_batch)
 
 
 def around_epoch_hooks(trainer: Trainer, patches: Patches, at_start: Action, at_end: Action) -> None:

@@ -4,7 +4,9 @@ It gathers a list state element by element, so lists of different lengths hang i
 shape and dtype. We pad the lists before the exchange and drop the padding after it.
 """
 
+import weakref
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -13,15 +15,25 @@ from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat
 
 from lightning_coll.comm.groups import groups
-from lightning_coll.strategy.patches import Patches
+
+_DEPTH, _BREADTH = 2, 64
+"""How far to look into plain containers, which may as well hold an epoch's outputs."""
 
 
 def metrics_of(owners: Iterable[object]) -> Iterator[Metric]:
-    """The torchmetrics objects in these modules, or in modules that are attributes of these objects."""
+    """The torchmetrics objects in these modules and in these objects' attributes, plain containers included."""
     for owner in owners:
-        for candidate in (owner,) if isinstance(owner, nn.Module) else vars(owner).values():
-            if isinstance(candidate, nn.Module):
-                yield from (module for module in candidate.modules() if isinstance(module, Metric))
+        attributes = (value for name, value in vars(owner).items() if name != "_modules")
+        for candidate in (owner, *attributes):
+            yield from _metrics_in(candidate, _DEPTH)
+
+
+def _metrics_in(candidate: object, depth: int) -> Iterator[Metric]:
+    if isinstance(candidate, nn.Module):
+        yield from (module for module in candidate.modules() if isinstance(module, Metric))
+    elif depth and isinstance(candidate, dict | list | tuple):
+        for item in islice(candidate.values() if isinstance(candidate, dict) else candidate, _BREADTH):
+            yield from _metrics_in(item, depth - 1)
 
 
 def forget_result(metric: Metric) -> None:
@@ -30,9 +42,21 @@ def forget_result(metric: Metric) -> None:
         part._computed = None
 
 
-def allow_uneven_states(metric: Metric, patches: Patches) -> None:
-    if not isinstance(metric._sync_dist, _UnevenSync):
-        patches.set(metric, "_sync_dist", _UnevenSync(metric))
+class UnevenStates:
+    """Gives metrics our exchange until ``undo``. Unlike ``Patches``, it lets go of those that the user replaces."""
+
+    def __init__(self) -> None:
+        self._metrics: list[weakref.ref[Metric]] = []
+
+    def allow(self, metric: Metric) -> None:
+        if not isinstance(metric._sync_dist, _UnevenSync):
+            vars(metric)["_sync_dist"] = _UnevenSync(metric)
+            self._metrics.append(weakref.ref(metric))
+
+    def undo(self) -> None:
+        while self._metrics:
+            if (metric := self._metrics.pop()()) is not None:
+                vars(metric).pop("_sync_dist", None)
 
 
 class _ListState(NamedTuple):
@@ -49,6 +73,7 @@ class _UnevenSync:
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self._metric, "_sync_dist")  # a copy of the metric gets its class's method back
 
+    @torch.compiler.disable
     def __call__(self, dist_sync_fn: Any, process_group: Any = None) -> None:
         metric = self._metric
         if (process_group or metric.process_group) is not None:

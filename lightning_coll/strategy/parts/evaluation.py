@@ -1,6 +1,6 @@
 """Each evaluation sample counts once, and ranks with different amounts of data stay in step."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.trainer.states import RunningStage
@@ -12,8 +12,12 @@ from lightning_coll.engines.evaluation.shares import Share, can_unpad, sharding_
 from lightning_coll.local.logs import get_logger
 from lightning_coll.strategy.internals import evaluation_loops as lightning
 from lightning_coll.strategy.internals.loaders import may_shard
-from lightning_coll.strategy.internals.metric_states import allow_uneven_states, forget_result, metrics_of
+from lightning_coll.strategy.internals.logged_values import unsynced_totals
+from lightning_coll.strategy.internals.metric_states import UnevenStates, forget_result, metrics_of
 from lightning_coll.strategy.parts.part import Part
+
+if TYPE_CHECKING:
+    from lightning_coll.strategy.coll_strategy import CollStrategy
 
 log = get_logger(__name__)
 
@@ -21,7 +25,11 @@ log = get_logger(__name__)
 class Evaluation(Part):
     """Replaces Lightning's padded sampler in validation, test and prediction."""
 
-    _rounds: Lockstep | None = None
+    def __init__(self, strategy: "CollStrategy") -> None:
+        super().__init__(strategy)
+        self._rounds: Lockstep | None = None
+        self._uneven_states = UnevenStates()
+        self._said_idle = False
 
     @property
     def place(self) -> str:
@@ -48,16 +56,19 @@ class Evaluation(Part):
         lightning.never_skip_alone(trainer, patches, self._on_any_rank)
         lightning.run_in_rounds(trainer, patches, self._start_rounds, self._end_of_loader)
 
-    def after_setup(self) -> None:
+    def find_metrics(self) -> None:
+        """Let the torchmetrics objects take unequal shares. Hooks may add new ones at any time."""
         for metric in self._metrics():
-            allow_uneven_states(metric, self.strategy.patches)
+            self._uneven_states.allow(metric)
 
-    on_evaluation_start = after_setup  # hooks may have added metrics
+    after_setup = find_metrics
 
     def on_evaluation_end(self) -> None:
         self._rounds = None
 
-    teardown = on_evaluation_end
+    def teardown(self) -> None:
+        self._rounds = None
+        self._uneven_states.undo()
 
     # Sharding
 
@@ -99,11 +110,11 @@ class Evaluation(Part):
             samples,
         )
 
-    def _agree_on_order(self, loaders: list[Any]) -> None:
+    def _agree_on_order(self, loaders: list[Any], cycled: bool) -> None:
         for share in map(_share_of, loaders):
             if share is not None:
                 lightning.set_sampler_epoch(share.whole_loader, self.trainer.current_epoch)
-                share.agree(self.strategy.control)
+                share.agree(self.strategy.control, cycled)
 
     # Staying in step
 
@@ -115,9 +126,26 @@ class Evaluation(Part):
         return self._rounds
 
     def _end_of_loader(self) -> None:
+        self.find_metrics()
         if self._rounds is not None and self._rounds.some_rank_sat_out:
             for metric in self._metrics():
                 forget_result(metric)
+            self._stand_in_for_idle_ranks(self._rounds)
+
+    def _stand_in_for_idle_ranks(self, rounds: Lockstep) -> None:
+        """Monitors need their key on every rank, and a rank without a batch has not logged it."""
+        own = unsynced_totals(self.trainer)
+        by_rank = self.strategy.control.gather("the end of the evaluation data", (rounds.has_sat_out, own))
+        for _, totals in reversed(by_rank if rounds.has_sat_out else []):
+            lacking = {name: value.to(self.strategy.root_device) for name, value in totals.items() if name not in own}
+            self.trainer.callback_metrics.update(lacking)
+        if not self._said_idle:
+            self._said_idle = True
+            log.info(
+                "An evaluation loader has no batch for rank %s, whose epoch hooks run though no step has. "
+                "If they need one, pad with exact_eval=False.",
+                ", ".join(str(rank) for rank, (sat_out, _) in enumerate(by_rank) if sat_out),
+            )
 
     def _metrics(self) -> list[Any]:
         return list(metrics_of([self.trainer.lightning_module, *self.trainer.callbacks]))  # type: ignore[attr-defined]

@@ -58,8 +58,9 @@ class Metrics(Part):
         for ledger in self._ledgers:
             ledger.attach(patches, self._request, self._on_early_read)
         meeting_points.after_training_step(trainer, patches, lambda: self._in_training_batch(_AFTER_STEP))
+        meeting_points.before_step_checkpoint(trainer, patches, self._before_step_checkpoint)
         meeting_points.after_batch_hooks(trainer, patches, self._after_batch_hooks)
-        meeting_points.around_epoch_hooks(trainer, patches, lambda: self._reduce_epoch(False), self._reduce_epoch)
+        meeting_points.around_epoch_hooks(trainer, patches, self._start_epoch, self._reduce_epoch)
 
     def on_train_start(self) -> None:
         self._first_batch = True
@@ -93,6 +94,10 @@ class Metrics(Part):
         if self._needed >= point or self._first_batch or writes:
             self._reduce_step("the end of the training batch")
 
+    def _before_step_checkpoint(self) -> None:
+        if not self.strategy.failing:
+            self._reduce_step("ModelCheckpoint reading the logged values")
+
     def _after_batch_hooks(self) -> None:
         if self.trainer.training:
             self._in_training_batch(_AFTER_HOOKS)
@@ -119,6 +124,10 @@ class Metrics(Part):
             )
 
     # Values of an epoch
+
+    def _start_epoch(self) -> None:
+        self.strategy.evaluation.find_metrics()
+        self._reduce_epoch(at_end=False)
 
     def _reduce_epoch(self, at_end: bool = True) -> None:
         place = "the end of the epoch" if at_end else "the start of the epoch"
