@@ -49,7 +49,8 @@ class NonFiniteGuard(Callback):
         self._finding: tuple[int, str] | None = None
         self._overflows = (-1, 0)
         self._buffers: SharedBuffers | None = None
-        self._clean_buffers: dict[str, Tensor] | None = None
+        self._clean_buffers: dict[str, Tensor] = {}
+        self._stepped = True
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -72,7 +73,8 @@ class NonFiniteGuard(Callback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         for param in [param for param in self._unhooked if param.requires_grad]:  # a frozen one takes no hook
             self._hooks[param] = param.register_hook(partial(self._log.note, self._unhooked.pop(param)))
-        if self._buffers is not None and self._clean_buffers is None:
+        if self._buffers is not None and self._stepped:
+            self._stepped = False
             self._clean_buffers = {name: writable(b).clone() for name, b in self._buffers.named().items()}
 
     @override
@@ -81,10 +83,15 @@ class NonFiniteGuard(Callback):
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        strategy = _strategy(trainer)
-        self._read(strategy, wait=True)
-        self._judge(strategy, may_skip=False)
+        self._catch_up(_strategy(trainer))
         self._reset()
+
+    @override
+    def on_save_checkpoint(self, trainer: Trainer, *_: Any) -> None:
+        """A GPU answers late, and spoiled weights must not take the place of the last good checkpoint."""
+        strategy = _strategy(trainer)
+        if self.action == "stop" and (self._hooks or self._unhooked) and not strategy.failing:
+            self._catch_up(strategy)
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -102,12 +109,17 @@ class NonFiniteGuard(Callback):
         self._log.note(_LOSS, loss)
         pre_backward(loss)
 
+    def _catch_up(self, strategy: CollStrategy) -> None:
+        self._log.send(strategy.gradients.trainer.global_step)
+        self._read(strategy, wait=True)
+        self._judge(strategy, may_skip=False)
+
     def _judge(self, strategy: CollStrategy, may_skip: bool) -> bool:
         """Agree on whether any rank has found something; return whether to skip the step."""
         trainer = strategy.gradients.trainer
         self._log.send(trainer.global_step)
         self._read(strategy, wait=may_skip)
-        clean_buffers, self._clean_buffers = self._clean_buffers, None
+        self._stepped = True
         if not strategy.control.vote("NonFiniteGuard", [self._finding is not None])[0]:
             return False
         report = self._report(strategy)
@@ -121,7 +133,8 @@ class NonFiniteGuard(Callback):
         if strategy.is_global_zero:
             log.warning("%s\nAll ranks skip this step (%d of at most %d).", report, self.skipped, self.max_skips)
         trainer.lightning_module.zero_grad()
-        if self._buffers is not None and clean_buffers is not None:  # the batch has reached BatchNorm's statistics
+        clean_buffers = self._clean_buffers
+        if self._buffers is not None:  # the batch has reached BatchNorm's statistics
             for name, buffer in self._buffers.named().items():
                 if name in clean_buffers and clean_buffers[name].shape == writable(buffer).shape:
                     writable(buffer).copy_(clean_buffers[name])

@@ -93,6 +93,19 @@ def test_a_parameter_kept_out_of_the_exchange_is_still_unscaled_and_clipped():
         assert_close(sharded, whole, 1e-6)
 
 
+class LateBuffer(Net):
+    def on_fit_start(self):
+        self.register_buffer("latest", torch.zeros((), device=self.device))
+
+    def training_step(self, batch, _):
+        self.latest.copy_(batch[2][0])
+        return self.loss(batch)
+
+
+def test_a_buffer_that_a_hook_adds_takes_rank_zeros_value():
+    assert run_ranks(lambda: fit(LateBuffer(), {}, batches=2).lightning_module.latest.item(), 2) == [2, 2]
+
+
 def test_torch_ddp_refuses_a_parameter_that_it_would_not_average():
     def train():
         unfreeze = callbacks.BackboneFinetuning(1, train_bn=False)

@@ -112,6 +112,11 @@ SCENARIOS = {
     "finetuning": lambda: (Finetuned(), [callbacks.BackboneFinetuning(1, train_bn=False)], {"max_epochs": 3}),
     "freezing": lambda: (Refrozen(), [], {"accumulate_grad_batches": 2}),
     "ema": lambda: (Validated(), [averaging()], {"max_epochs": 2, "validate": True}),
+    "validation_mid_window": lambda: (
+        Validated(),
+        [],
+        {"validate": True, "val_check_interval": 2, "accumulate_grad_batches": 3},
+    ),
     "swa": lambda: (Net(), [callbacks.StochasticWeightAveraging(0.01, 2, 2, device=None)], {"max_epochs": 3}),
     "accumulation": lambda: (Net(), [callbacks.GradientAccumulationScheduler({0: 4, 1: 1})], {"max_epochs": 2}),
     "checkpointing": lambda: (Checkpointed(reentrant=False), [], {}),

@@ -6,6 +6,7 @@ from lightning.pytorch.plugins import MixedPrecision
 
 from lightning_coll import ConfigError, NonFiniteError
 from lightning_coll.callbacks import NonFiniteGuard
+from lightning_coll.local.finite_log import FiniteLog
 from tests.gradients.models import MODES, Net, assert_close, batch, fit, momentum, weights
 from tests.gradients.test_drop_in import Normed
 from tests.harness import launch, run_ranks
@@ -70,6 +71,42 @@ def test_a_skipped_step_leaves_no_trace(mode):
         assert_close(result, weights(module))
         assert "step 3, in:\n  rank 1: the loss" in message
         assert "raise max_skips, now 1" in message
+
+
+class SecondStepFails(Normed):
+    """Takes two steps per batch. Only the second sees a NaN, and only in the first batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        for factor in (1, 1 if index else torch.nan):
+            self.optimizers().zero_grad()
+            self.manual_backward(self.loss((batch[0] * factor, *batch[1:])))
+            self.optimizers().step()
+
+
+def test_a_batchs_second_step_may_be_skipped_too():
+    def train():
+        module = SecondStepFails()
+        fit(module, {}, batches=2, callbacks=[NonFiniteGuard(action="skip")])
+        return [name for name, tensor in weights(module).items() if not tensor.isfinite().all()]
+
+    assert run_ranks(train, 2) == [[], []]
+
+
+def test_a_late_answer_comes_before_the_next_checkpoint(monkeypatch):
+    read = FiniteLog.read
+    monkeypatch.setattr(FiniteLog, "read", lambda log, wait: read(log, wait) if wait else ())  # as a busy GPU
+
+    class Saves(BadGradient):
+        def on_train_batch_end(self, *_):
+            self.trainer.save_checkpoint("last.ckpt")
+
+    for message in run_ranks(stopped, 2, Saves({5}), {}, NonFiniteGuard()):
+        assert "first arose at step 2, in:\n  rank 1" in message
+    assert torch.load("last.ckpt")["global_step"] == 2
 
 
 def test_a_scalers_overflows_are_normal_until_they_never_end():

@@ -96,6 +96,7 @@ class GradientMode(Part):
 
     @override
     def on_train_start(self) -> None:
+        self._buffers = replicas.SharedBuffers(self.module)  # hooks may have added some, as quantization does
         share_loss_with_finder(self.trainer, self.strategy.patches, groups.world.control)
 
     @override
