@@ -43,7 +43,7 @@ def _cuda(device: torch.device) -> dict[str, object]:
     return {
         "GPU": f"{gpu.name} ({gpu.multi_processor_count} SMs)",
         "CUDA": torch.version.cuda or torch.version.hip,
-        "cuDNN": cudnn.version(),
+        "cuDNN": _cudnn_version(),
         "NCCL": torch.cuda.nccl.version() if torch.distributed.is_nccl_available() else None,
         "float32 matmul": _precision(matmul),
         "float32 convolution": _precision(cudnn.conv),  # type: ignore[attr-defined]
@@ -52,6 +52,13 @@ def _cuda(device: torch.device) -> dict[str, object]:
         "cudnn.benchmark": cudnn.benchmark,
         **{name: os.environ.get(name, "unset") for name in ("CUBLAS_WORKSPACE_CONFIG", "NCCL_ALGO")},
     }
+
+
+def _cudnn_version() -> object:
+    try:
+        return torch.backends.cudnn.version()
+    except RuntimeError:  # it does not suit this torch or this GPU, which only matters to models that use it
+        return "unusable"
 
 
 def _precision(operation: object) -> str:

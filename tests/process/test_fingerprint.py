@@ -93,3 +93,13 @@ def test_the_gpu_part_reads_tf32_whichever_way_it_was_set(setter):
     ((before, after),) = run_ranks(run, 1)
     assert before["GPU"] == "H100 (132 SMs)" and before["float32 matmul"] == "ieee"
     assert after == {**before, "float32 matmul": "tf32"}
+
+
+def test_a_cudnn_that_torch_refuses_does_not_stop_a_model_that_needs_none(monkeypatch):
+    def refuse():
+        raise RuntimeError("cuDNN version incompatibility")
+
+    properties = type("Properties", (), {"name": "V100", "multi_processor_count": 80})
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+    monkeypatch.setattr(torch.backends.cudnn, "version", refuse)
+    assert take_fingerprint(torch.device("cuda", 0))["cuDNN"] == "unusable"
