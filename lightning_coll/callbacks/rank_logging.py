@@ -63,6 +63,11 @@ class RankLogging(Callback):
     def on_rank_start(self, trainer: Trainer) -> ExitStack:
         """Start capturing. ``CollStrategy`` calls this before the ranks connect; the file comes later."""
         if self._undo is None:
+            if sum(isinstance(each, RankLogging) for each in trainer.callbacks) > 1:  # type: ignore[attr-defined]
+                raise ConfigError(
+                    "The Trainer has more than one RankLogging, but a process has one console. Keep one: "
+                    "default_callbacks() already includes it."
+                )
             if absent := [rank for rank in self.console_ranks or () if rank >= trainer.world_size]:
                 raise ConfigError(
                     f"RankLogging(console_ranks={self.console_ranks}): there is no rank {absent[0]}. "
@@ -91,9 +96,9 @@ class RankLogging(Callback):
             return
         self._start_file(trainer, self._folder(trainer))
         if isinstance(exception, SystemExit | KeyboardInterrupt):
-            log.warning("Stopped by %r.", exception, extra=FILE_ONLY)
+            _write_to_file(logging.WARNING, f"Stopped by {exception!r}.")
         else:  # Python prints it on the console
-            log.critical("This rank failed at step %d.", trainer.global_step, exc_info=exception, extra=FILE_ONLY)
+            _write_to_file(logging.CRITICAL, f"This rank failed at step {trainer.global_step}.", exception)
         # Lightning skips a callback's teardown now, and the strategy has yet to say what it knows.
         if isinstance(trainer.strategy, CollStrategy):
             trainer.strategy.process.at_teardown(self._stop)
@@ -128,6 +133,12 @@ class RankLogging(Callback):
         undo, self._undo, self._writing = self._undo, None, False
         if undo is not None:
             undo.close()
+
+
+def _write_to_file(level: int, message: str, error: BaseException | None = None) -> None:
+    """Not through the logger: ``logging.config`` disables the existing ones by default."""
+    details = (type(error), error, error.__traceback__) if error is not None else None
+    router.handle(log.makeRecord(log.name, level, __file__, 0, message, (), details, extra=FILE_ONLY))
 
 
 def _introduction(trainer: Trainer) -> dict[str, object]:

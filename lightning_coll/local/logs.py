@@ -36,10 +36,12 @@ class Router(logging.Handler):
         """What was logged before the run folder was known."""
         self._least: int | None = None  # the lowest level that is kept, while capturing
         self._file: TextIO | None = None
+        self._adopted: set[logging.Logger] = set()
         self._defaulted: set[logging.Logger] = set()  # those whose level is not the application's choice
 
     def adopt(self, logger: logging.Logger) -> None:
         """See ``logger``'s records before its other handlers do, from INFO up unless it has been given a level."""
+        self._adopted.add(logger)
         if self in logger.handlers:
             return
         logger.handlers = [self, *logger.handlers]
@@ -102,7 +104,7 @@ class Router(logging.Handler):
             shown = any(handler in consoles and handler.level <= record.levelno for handler in earlier)
             for handler in consoles:
                 handler.addFilter(_is_left_to_console)
-            if self._least is not None and record.levelno < self._least:
+            if not self._keeps(record, consoles):
                 return
             entry = Entry.of(record)
             speaks = self.speakers is None or entry.rank in self.speakers or record.levelno >= logging.WARNING
@@ -117,6 +119,13 @@ class Router(logging.Handler):
                         self._show(entry)
         except Exception:
             self.handleError(record)
+
+    def _keeps(self, record: logging.LogRecord, consoles: list[logging.Handler]) -> bool:
+        if self._least is None or record.levelno >= self._least:
+            return True
+        # A debug line that the console would show without us was asked for by name, as with TORCH_LOGS.
+        ours = not self._adopted.isdisjoint(_chain(logging.getLogger(record.name)))
+        return self._least <= logging.INFO and (ours or any(each.level <= record.levelno for each in consoles))
 
     def _store(self, entry: Entry) -> None:
         if self._file is None:

@@ -1,6 +1,7 @@
 """What a rank's file holds when the rank dies."""
 
 import faulthandler
+import logging.config
 import os
 import re
 import signal
@@ -32,6 +33,15 @@ def test_the_fatal_traceback_is_in_the_file(where):
     text = Path("rank0.log").read_text()
     assert text.index("last words") < text.index("in fail\n") < text.index("KeyError: 'the cause'")
     assert "This rank failed" not in outcome.output
+
+
+def test_the_traceback_is_kept_when_the_script_has_disabled_loggers():
+    def run():
+        logging.config.dictConfig({"version": 1})  # by default it disables every logger that exists
+        make_trainer(max_steps=1, callbacks=[RankLogging()]).fit(Tiny(lambda module: 1 / 0))
+
+    assert launch(run, 1)[0].code == 1
+    assert "ZeroDivisionError" in Path("rank0.log").read_text()
 
 
 def test_a_crash_loses_no_line_and_leaves_its_stack():

@@ -11,6 +11,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
@@ -124,6 +125,32 @@ def test_levels_that_the_application_chose_are_kept():
         f"[rank 0 {HOST}] DEBUG: debug of 0 in late",
         "info of 0 afterwards",
     ]
+
+
+@pytest.mark.parametrize(("level", "expected"), [("INFO", ["debug of 1", "debug of 2"]), ("WARNING", [])])
+def test_debug_lines_that_were_asked_for_are_kept(level, expected):
+    def step(module):
+        torch._logging.getArtifactLogger("torch._dynamo.guards", "recompiles").debug("debug of 1")
+        get_logger("app.part").debug("debug of 2")
+        logging.getLogger("has.its.own.file").debug("debug of 3")
+
+    def run():
+        as_a_script()
+        torch._logging.set_logs(recompiles=True)  # as TORCH_LOGS=recompiles
+        get_logger("app").setLevel(logging.DEBUG)
+        logging.getLogger("has.its.own.file").setLevel(logging.DEBUG)
+        make_trainer(max_steps=1, callbacks=[RankLogging(level=level)]).fit(Tiny(step))
+
+    assert said(succeeded(run, 1)[0]) == said(Path("rank0.log").read_text()) == expected
+
+
+def test_two_of_the_callback_are_refused():
+    def run():
+        trainer = make_trainer(max_steps=1, callbacks=[RankLogging(), RankLogging(format="json")])
+        with pytest.raises(ConfigError, match="more than one RankLogging"):
+            trainer.fit(Tiny())
+
+    run_ranks(run, 1)
 
 
 def test_a_console_handler_added_during_the_run_causes_no_doubles():
