@@ -74,11 +74,6 @@ class CommStats(Callback):
         self._run = _Run(self, trainer, trainer.strategy)
 
     @override
-    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
-        if self._run is not None:
-            self._run.meter.batch_arrived()
-
-    @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         run, self._run = self._run, None
         if run is not None:
@@ -123,7 +118,7 @@ class _Run:
             return
         own, spans = self.meter.take()
         self._timeline += [span for span in spans if span.step < self._timeline_steps]
-        ranks = self._strategy.control.gather("CommStats' report", own)
+        ranks = self._strategy.control.gather_to_first("CommStats' report", own)
         if not self._trainer.is_global_zero:
             return
         for totals, costs in zip(self._totals, ranks, strict=True):
@@ -153,7 +148,7 @@ class _Run:
         return {"rank": rank, "host": self._hosts[rank], **cells, "": "straggler" * (rank in self._stragglers.named)}
 
     def _write_timeline(self) -> None:
-        spans = self._strategy.control.gather("CommStats' timeline", self._timeline)
+        spans = self._strategy.control.gather_to_first("CommStats' timeline", self._timeline)
         if not self._trainer.is_global_zero:
             return
         path = self._strategy.process.run_folder() / "timeline.json"

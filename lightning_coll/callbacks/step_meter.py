@@ -31,6 +31,8 @@ class StepMeter:
         self._has_batch = False
         batch_timing.wrap_training_batch(strategy.patches, trainer, self._time_batch)
         batch_timing.wrap_after_batch(strategy.patches, trainer, self._time_waits_in)
+        batch_timing.on_batch_ready(strategy.patches, trainer, self._batch_arrived)
+        batch_timing.around_fetch(strategy.patches, trainer, self._before_fetch, self._after_fetch)
         if isinstance(strategy.model, DistributedDataParallel):
             self._watch_wrapper(strategy.model)
 
@@ -38,10 +40,6 @@ class StepMeter:
     def steps(self) -> int:
         """How many steps have ended."""
         return self._timer.step
-
-    def batch_arrived(self) -> None:
-        self._has_batch = True
-        self._end_data_wait()
 
     def take(self) -> tuple[Costs, list[Span]]:
         """What has been measured since the last call. On CUDA this waits for the GPU."""
@@ -52,7 +50,6 @@ class StepMeter:
 
     def _time_batch(self, advance: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         name, sent = f"step {self._trainer.global_step}", Wire.total_bytes_sent
-        self._has_batch = False  # a resumed loop may come here only to go on to validation
         start = self._data_since = self._timer.now()
         try:
             with _observing(self._time_wait):
@@ -61,7 +58,8 @@ class StepMeter:
             self._end_data_wait()
             self._timer.add(BATCH, name, start)
             self._step_bytes += Wire.total_bytes_sent - sent
-        if self._has_batch and (step := batch_timing.logger_step(self._trainer)) is not None:
+            trained, self._has_batch = self._has_batch, False  # a resumed loop may only pass through to validation
+        if trained and (step := batch_timing.logger_step(self._trainer)) is not None:
             self._timer.step += 1
             self._bytes, self._step_bytes = self._bytes + self._step_bytes, 0
             self._time_waits_in(self._after_step, step)
@@ -83,6 +81,19 @@ class StepMeter:
 
         with _observing(observe):
             return function(*args)
+
+    def _batch_arrived(self) -> None:
+        if self._trainer.training:
+            self._has_batch = True
+            self._end_data_wait()
+
+    def _before_fetch(self) -> None:
+        if self._has_batch:  # training_step reads the loader itself
+            self._data_since = self._timer.now()
+
+    def _after_fetch(self) -> None:
+        if self._has_batch:
+            self._end_data_wait()
 
     def _end_data_wait(self) -> None:
         if self._data_since is not None:
@@ -108,6 +119,14 @@ class StepMeter:
         self._wrapper_bytes = 2 * sum(p.nbytes for p in synced) * (size - 1) // size
         self.counts_bytes = not batch_timing.has_comm_hook(wrapper)
         self._strategy.patches.wrap(self._strategy, "backward", self._time_wrapper)
+        batch_timing.wrap_buffer_broadcast(self._strategy.patches, wrapper, self._time_buffers)
+
+    def _time_buffers(self, broadcast: Callable[[], None]) -> None:
+        """Ranks wait here for one whose batch is late, and would otherwise look just as slow."""
+        start = self._timer.now()
+        broadcast()
+        if self._has_batch:  # not in validation
+            self._timer.add(WAIT, "torch's broadcast of buffers", start)
 
     def _time_wrapper(self, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         computed = []

@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -131,6 +133,43 @@ def test_a_straggler_is_named_and_its_time_is_in_the_right_column(mode, cause):
     assert (fast_mark, slow_mark) == ("", "straggler")
     assert float(slow_step) >= DELAY_MS and float(fast_wait) > float(slow_wait) + DELAY_MS / 2
     assert (float(slow_data) >= DELAY_MS) == (cause == "loading data")
+
+
+class FetchesItself(Tiny):
+    def training_step(self, dataloader_iter):
+        return super().training_step(*next(dataloader_iter)[:2])
+
+
+def test_each_kind_of_time_is_booked_as_what_it_is():
+    def kinds(strategy=None, module=None, first=()):
+        trainer = make_trainer(strategy, max_steps=2, callbacks=[*first, CommStats(timeline=True)])
+        trainer.fit(module or Tiny())
+        events = json.loads(Path("timeline.json").read_text())["traceEvents"] if trainer.is_global_zero else []
+        return [event for event in events if event["pid"] == 2]
+
+    def run():
+        StepTimer.now = lambda self: clock[0]  # only what this test does takes time
+
+        def spend(*_):
+            clock[0] += 1
+
+        SlowData.__getitems__ = lambda self, indices: spend() or [torch.ones(64) for _ in indices]
+        with_buffers = Tiny()
+        with_buffers.drop = torch.nn.BatchNorm1d(64)
+        broadcast = dist._broadcast_coalesced
+        dist._broadcast_coalesced = lambda *args: spend() or broadcast(*args)
+        return [
+            kinds(first=[LambdaCallback(on_train_batch_start=spend)]),
+            kinds(module=FetchesItself(dataset=SlowData())),
+            kinds(MODES["torch_ddp"], with_buffers),
+        ]
+
+    clock = [0.0]
+    seconds = [
+        [sum(event["dur"] for event in events if event.get("cat") == kind) / 1e6 for kind in ("batch", "data", "wait")]
+        for events in run_ranks(run, 2)[0]
+    ]
+    assert seconds == [[2, 0, 0], [2, 2, 0], [2, 0, 2]]
 
 
 def test_validation_is_not_part_of_a_step():
