@@ -15,6 +15,7 @@ import pytest
 import torch
 
 from lightning_coll import CollStrategy, ConfigError
+from lightning_coll.engines.watchdog.link import current_link
 from lightning_coll.engines.watchdog.long_work import set_backend_timeouts
 from lightning_coll.engines.watchdog.processes import wait_until
 from lightning_coll.engines.watchdog.timing import TIMING
@@ -164,8 +165,10 @@ def the_backends_own_timeout_does_not_cut_long_work_short():
 
 def a_job_that_was_suspended_as_a_whole_goes_on():
     def suspend(module):
-        module.trainer.strategy.barrier()
-        subprocess.run(["sh", "-c", f"kill -STOP {os.getpid()}; sleep 6; kill -CONT {os.getpid()}"], check=True)
+        if module.global_rank == 1:
+            both = " ".join(str(process.pid) for process in current_link().processes)
+            script = f"sleep 0.5; kill -STOP {both}; sleep 6; kill -CONT {both}; sleep 0.5"
+            subprocess.run(["sh", "-c", script], check=True)
 
     Ending(2, lambda: fit(suspend, {"hang_timeout_s": 5}) and None).assert_healthy()
 
