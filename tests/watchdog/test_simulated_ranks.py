@@ -47,7 +47,7 @@ def first_verdict(beat_of, limit_s):
     return None
 
 
-def test_a_deadlock_among_1024_ranks_takes_seconds_and_five_lines():
+def test_a_deadlock_among_1024_ranks_takes_seconds_and_four_lines():
     def beat_of(rank, seconds):
         if rank == 0:
             return waiting(0, seconds, group="control", operation="barrier", line="model.py:57")
@@ -63,7 +63,7 @@ def test_a_deadlock_among_1024_ranks_takes_seconds_and_five_lines():
         "  rank 0        step 70  waits in barrier        model.py:57",
         "  ranks 1-1023  step 70  waits in the gradients  train.py:90",
     ]
-    assert len(lines) == 5
+    assert len(lines) == 4
 
 
 def test_one_late_rank_of_1024_is_reported_after_a_minute():
