@@ -60,8 +60,8 @@ class Settings:
 
 def run(config: DictConfig) -> float | None:
     """Train, and return the monitored metric of the final weights."""
-    _hush_lightning()
     settings = _read_settings(config)
+    _hush_lightning(resumes=settings.ckpt_path == "last")
     report = Report(settings.digest_every_n_steps)
     with contextlib.chdir(get_original_cwd()):  # relative paths mean the same with hydra.job.chdir on
         strategy = build("strategy", settings.strategy, Strategy)
@@ -96,9 +96,11 @@ def _read_settings(config: DictConfig) -> Settings:
     return Settings(**read_arguments("", Settings, {str(key): value for key, value in config.items()}))
 
 
-def _hush_lightning() -> None:
+def _hush_lightning(resumes: bool) -> None:
     """Warnings that no user of this command can act on."""
-    warnings.filterwarnings("ignore", r".*ckpt_path=.last.*no last checkpoint")  # a new run folder
+    if resumes:  # whether or not the run folder has a checkpoint, that is as it should be
+        warnings.filterwarnings("ignore", r".*ckpt_path=.last.*no last checkpoint")
+        warnings.filterwarnings("ignore", r"Checkpoint directory .* exists and is not empty")
     warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")  # Lightning's own call into torch
 
 
