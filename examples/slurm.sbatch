@@ -22,5 +22,5 @@ export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK # some releases of srun do not in
 # Stop now if the nodes cannot work together.
 srun --kill-on-bad-exit lightning-coll-doctor --no-speed
 
-# A requeued job keeps its id, so it finds its own checkpoints. The folder must be on a file system that all nodes share.
+# A requeued job keeps its id, so it finds its own checkpoints. All nodes must see this folder.
 srun lightning-coll "hydra.run.dir=outputs/slurm-$SLURM_JOB_ID" "$@"

@@ -1,6 +1,5 @@
 """Named groups of ranks, each with a data channel and a control channel."""
 
-import functools
 import operator
 import os
 import socket
@@ -29,11 +28,13 @@ class GroupManager:
     Every rank, member or not, must call ``create``, ``create_groups``, ``destroy`` and ``destroy_all``, in one order.
     """
 
-    @functools.cache
+    _instance: "GroupManager | None" = None
+
     def __new__(cls) -> "GroupManager":
-        manager = super().__new__(cls)
-        manager._start()
-        return manager
+        if cls._instance is None:
+            cls._instance = super().__new__(cls)
+            cls._instance._start()
+        return cls._instance
 
     def _start(self) -> None:
         self._groups: dict[str, Group] = {}

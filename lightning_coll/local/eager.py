@@ -22,7 +22,7 @@ def never_compiled(function: F) -> F:
     def disable() -> None:
         nonlocal target
         target = torch.compiler.disable(function)
-        torch._dynamo.eval_frame.skip_code(call.__code__)  # or it is compiled anew for each kind of argument
+        torch._dynamo.eval_frame.skip_code(cast(F, call).__code__)  # or each kind of argument compiles it anew
 
     when_imported("torch._dynamo", disable)
     return cast(F, call)
