@@ -10,7 +10,7 @@ from torch.autograd import Variable
 @contextmanager
 def around_each_backward(loss: Tensor, start: Callable[[], None], finish: Callable[[], None]) -> Iterator[None]:
     """Call ``start`` as a pass leaves ``loss``, and ``finish`` before that pass returns. With no pass, at the end."""
-    passes = []
+    passes: list[None] = []
 
     def on_pass(_gradient: Tensor) -> None:
         passes.append(None)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 from typing_extensions import override
 
@@ -57,7 +58,7 @@ class LowRankAllReduce(AllReduce):
             if right is not None and right.shape[1] == self.options.powersgd_rank:
                 errors = [errors[name] for errors in saved["errors"]]
                 # The method is linear: only the sum of the ranks' errors matters, apart from rounding.
-                error = errors[wire.rank] if len(errors) == wire.size else sum(errors) / wire.size
+                error = errors[wire.rank] if len(errors) == wire.size else torch.stack(errors).sum(0) / wire.size
                 self._memories[param] = Memory(error.to(param.device, copy=True), right.to(param.device, copy=True))
 
     def _on_host(self) -> dict[str, Memory]:
