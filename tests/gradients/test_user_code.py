@@ -232,3 +232,20 @@ def test_grad_norm_is_global_in_the_middle_of_a_window():
 
     zero1 = {"grad_sync": "reduce_scatter", "shard_gradients": False}
     assert_parity(scenario, strategies=[zero1, *({"grad_sync": mode} for mode in [*MODES, "torch_ddp"])])
+
+
+class Forgetful(Net):
+    """Throws away what has accumulated, in each of the three ways."""
+
+    def on_train_batch_start(self, _, index):
+        if index % 3 == 1:
+            [self, self.optimizers(), self.trainer.optimizers[0]][index // 3].zero_grad()
+
+
+def test_zero_grad_in_the_middle_of_a_window():
+    def scenario(fit):
+        module = Forgetful(momentum)
+        fit(module, batches=9, accumulate_grad_batches=3)
+        return weights(module)
+
+    assert_parity(scenario)

@@ -90,6 +90,13 @@ class ReduceScatter(AllReduce):
         return ShardStore(summation, self.sync.buckets.capacity_bytes)
 
     @override
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        if self.in_shards:
+            for owner in (self.module, *self.strategy.optimizers, self.module.optimizers()):
+                self.strategy.patches.wrap(owner, "zero_grad", self._zero_grad)
+
+    @override
     def teardown(self) -> None:
         update, self._update = self._update, None
         if update is not None:
@@ -120,10 +127,9 @@ class ReduceScatter(AllReduce):
         finally:
             self.update.restore()
 
-    @override
-    def on_evaluation_start(self) -> None:
-        super().on_evaluation_start()
-        if self.in_shards and self.sync.is_settled:  # Lightning has dropped the gradients that it can see
+    def _zero_grad(self, zero_whole: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        zero_whole(*args, **kwargs)
+        if self.in_shards:
             self.sync.forget()
 
     @override
