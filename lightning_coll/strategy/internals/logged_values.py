@@ -45,7 +45,8 @@ def active_store(trainer: Trainer) -> _ResultCollection | None:
 
 def unsynced_totals(trainer: Trainer) -> dict[str, Tensor]:
     """At the end of an evaluation loader: the values that callbacks get from this rank alone, though meant for all."""
-    store, totals = trainer._results, {}
+    totals: dict[str, Tensor] = {}
+    store = trainer._results
     assert store is not None
     for _, logged in store.valid_items():
         meta = logged.meta
