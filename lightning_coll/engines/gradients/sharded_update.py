@@ -33,7 +33,7 @@ class ShardedUpdate:
         self._overlap = overlap
         self._weights: dict[Bucket, FlatWeights] = {}
         self._hooks: dict[Optimizer, tuple[Any, Any, Any]] = {}
-        self._targets: dict[Optimizer, tuple[int, list[FlatWeights]]] = {}
+        self._targets: dict[Optimizer, tuple[int, list[Bucket]]] = {}
         self._open: list[tuple[FlatWeights, list[Tensor | None]]] = []
         self._depth = 0
 
@@ -94,9 +94,10 @@ class ShardedUpdate:
     @torch.no_grad()
     def _narrow(self, optimizer: Optimizer) -> None:
         self.finish()
-        for weights in self._weights_of(optimizer):
-            params = weights.bucket.params
-            owned = self._sync.store.owned(weights.bucket)
+        for bucket in self._buckets_of(optimizer):
+            if bucket not in self._weights:  # one at a time, or all the weights would exist twice
+                self._weights[bucket] = FlatWeights(bucket, self._sync.store.summation, self._stay_put)
+            weights, params, owned = self._weights[bucket], bucket.params, self._sync.store.owned(bucket)
             self._open.append((weights, [param.grad for param in params]))
             drop_gradients(params)
             weights.open()
@@ -115,13 +116,10 @@ class ShardedUpdate:
         for weights in updated:
             weights.finish_on_first_use() if self._overlap else weights.finish()
 
-    def _weights_of(self, optimizer: Optimizer) -> list[FlatWeights]:
+    def _buckets_of(self, optimizer: Optimizer) -> list[Bucket]:
         if self._targets.get(optimizer, (None,))[0] != len(self._buckets):
             shard_state(optimizer, self._buckets)
             params = set(parameters_of(optimizer))
             buckets = [bucket for bucket in self._buckets if not params.isdisjoint(bucket.params)]
-            for bucket in buckets:
-                if bucket not in self._weights:
-                    self._weights[bucket] = FlatWeights(bucket, self._sync.store.summation, self._stay_put)
-            self._targets[optimizer] = len(self._buckets), [self._weights[bucket] for bucket in buckets]
+            self._targets[optimizer] = len(self._buckets), buckets
         return self._targets[optimizer][1]
