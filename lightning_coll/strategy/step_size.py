@@ -47,13 +47,6 @@ def set_accumulation(trainer: Trainer, size: int) -> None:
     trainer.accumulate_grad_batches = size // world
 
 
-def restore_accumulation(trainer: Trainer, epoch: int) -> None:
-    """Do what ``GradientAccumulationScheduler`` did at the start of the epoch that is being resumed."""
-    for callback in _callbacks(trainer):
-        if isinstance(callback, GradientAccumulationScheduler):
-            trainer.accumulate_grad_batches = callback.get_accumulate_grad_batches(epoch)
-
-
 def convert_units(trainer: Trainer, patches: Patches, size: int) -> None:
     """Under invariance, counts of training batches are over all ranks, and must make whole steps."""
     if any(isinstance(callback, StochasticWeightAveraging) for callback in _callbacks(trainer)):

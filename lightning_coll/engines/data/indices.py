@@ -1,5 +1,6 @@
 """The sampler that we put into a loader: it starts anywhere in an epoch and seeds whoever loads each batch."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -41,6 +42,20 @@ class Indices:
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._inner, name, value)
+
+
+class RankSamples(Indices):
+    """``loader.sampler`` beside our batch sampler. Code written for ``ddp`` takes it for this rank's samples."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.chain.from_iterable(self._source.indices())
+
+    def __len__(self) -> int:
+        return self._source.samples()
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self._inner, "set_epoch"):
+            self._inner.set_epoch(epoch)
 
 
 class Cursor:

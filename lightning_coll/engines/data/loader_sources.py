@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from lightning_coll.engines.data import order
-from lightning_coll.engines.data.indices import Cursor, Indices, Seeding, iterate_seeded, seed_in_turn
+from lightning_coll.engines.data.indices import Cursor, Indices, RankSamples, Seeding, iterate_seeded, seed_in_turn
 from lightning_coll.engines.data.loader_copy import can_copy, index_sampler, with_index_sampler
 from lightning_coll.engines.data.order import Order, Plan
 from lightning_coll.engines.data.source import END, Source, State
@@ -25,7 +25,7 @@ class _LoaderSource(Source):
         self.given = loader
         self.sampler: Any = index_sampler(loader)
         self._generators = order.OwnGenerators([loader, *order.chain(self.sampler)])
-        self._torchdata = hasattr(loader, "next_iter_state")
+        self._torchdata = _is_torchdata(loader)
         self._cycle: bool | None = None
         self._epochs_drawn = plan.epoch
         self._used = False
@@ -179,6 +179,8 @@ class DealtLoader(_LoaderSource):
     def __init__(self, loader: DataLoader, plan: Plan, number: int) -> None:
         super().__init__(loader, plan, number)
         vars(index_sampler(self.loader)).update(num_replicas=plan.world, rank=plan.rank)  # so nobody shards it again
+        if order.is_plain_batcher(loader.batch_sampler):
+            vars(self.loader).update(sampler=RankSamples(self.sampler.sampler, self))
 
     @property
     def order(self) -> Order:
@@ -186,6 +188,9 @@ class DealtLoader(_LoaderSource):
 
     def length(self) -> int:
         return self.order.without_first(self.shift).rounds(self.plan)
+
+    def samples(self) -> int:
+        return self.order.without_first(self.shift).samples_per_rank(self.plan)
 
     def is_spent(self, done: int) -> bool:
         return done >= self.length()
@@ -222,8 +227,12 @@ def as_given(loader: Any) -> Any:
 
 
 def takes_our_sampler(loader: Any) -> bool:
-    """False for other iterables, and for subclasses that make their own batches or already hold an iterator."""
-    return can_copy(loader) and type(loader).__len__ is DataLoader.__len__
+    """False for other iterables, and for subclasses that make their own batches, hold an iterator or keep a place."""
+    if not can_copy(loader) or type(loader).__len__ is not DataLoader.__len__:
+        return False
+    # After a resume, such a loader would skip its batches from a sampler that has skipped them already.
+    keeps_place = hasattr(loader, "load_state_dict") and not _is_torchdata(loader)
+    return not keeps_place or isinstance(loader.dataset, IterableDataset)
 
 
 def make_source(loader: Any, plan: Plan, number: int, may_shard: bool) -> Source:
@@ -243,6 +252,18 @@ def make_source(loader: Any, plan: Plan, number: int, may_shard: bool) -> Source
         f"The training loader's {type(order.chain(sampler)[-1]).__name__} has no length, so its epoch cannot be "
         "dealt to the ranks. Give it a __len__, or shard it yourself with Trainer(use_distributed_sampler=False)."
     )
+
+
+def restorable_sampler(source: Source) -> Any:
+    """A sampler that we move to its place, and that the user's code may have moved there as well."""
+    if not isinstance(source, _LoaderSource) or not source.seeks or source.saves_itself:
+        return None
+    links = [link for link in order.chain(source.sampler) if not order.is_standard(link)]
+    return next((link for link in links if hasattr(link, "load_state_dict") or hasattr(link, "consumed_samples")), None)
+
+
+def _is_torchdata(loader: DataLoader) -> bool:
+    return hasattr(loader, "next_iter_state")
 
 
 def _holds_dataset_state(state: object) -> bool:

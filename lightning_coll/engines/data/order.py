@@ -1,5 +1,6 @@
 """The global order of an epoch, and how it is dealt to the ranks."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,11 @@ from typing import Any
 import torch
 from torch.utils.data import DistributedSampler
 
+from lightning_coll.engines.data.long_draw import LongDraw
 from lightning_coll.engines.data.streams import chosen_seed, generators_kept, keys, seed_all
+
+_OVERRUN = 4
+"""A sampler's length may be a guess. One that runs to this many times its length is taken to have no end."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +51,10 @@ class Order:
             return self._full // plan.whole_steps * plan.whole_steps // plan.world
         return self.count // plan.world if self._drop_last else -(-self.count // plan.world)
 
+    def samples_per_rank(self, plan: Plan) -> int:
+        rounds = self.rounds(plan)
+        return min(rounds * self.items_per_batch, -(-len(self._items) // plan.world))
+
     def without_first(self, count: int) -> "Order":
         return Order(self._items[count:], self._batch_size, self._drop_last) if count else self
 
@@ -53,7 +62,7 @@ class Order:
         """Micro-batch ``index``; past the end, the order starts over."""
         index %= self.count
         size = self._batch_size
-        return self._items[index] if size is None else self._samples(index * size, (index + 1) * size)
+        return self._samples(index, index + 1)[0] if size is None else self._samples(index * size, (index + 1) * size)
 
     def deal(self, plan: Plan, done: int) -> Any:
         """This rank's batch of round ``done``. A short last round is split evenly, filled up from the start."""
@@ -78,14 +87,14 @@ class Order:
 
 def outline(sampler: Any) -> Order:
     """An order of the size that ``sampler`` announces. Nothing is drawn."""
-    if _is_torch_own(sampler, "BatchSampler"):
+    if is_plain_batcher(sampler):
         return Order(range(len(sampler.sampler)), sampler.batch_size, sampler.drop_last)
     return Order(range(len(sampler)), drop_last=_drops_last(sampler))
 
 
 def draw_order(sampler: Any, seed: int, epoch: int, stream: str) -> Order:
     """Run through ``sampler``, which gives one index per batch, with the same draws on every rank."""
-    batched = _is_torch_own(sampler, "BatchSampler")
+    batched = is_plain_batcher(sampler)
     inner = sampler.sampler if batched else sampler
     items: Any
     if _is_torch_own(inner, "SequentialSampler"):
@@ -93,10 +102,16 @@ def draw_order(sampler: Any, seed: int, epoch: int, stream: str) -> Order:
     elif _is_torch_own(inner, "RandomSampler") and not inner.replacement and len(inner) == len(inner.data_source):
         # DistributedSampler's permutation: each step sees the samples that it would see under ddp.
         items = torch.randperm(len(inner), generator=torch.Generator().manual_seed(seed + epoch), device="cpu")
+    elif _is_torch_own(inner, "RandomSampler"):
+        items = LongDraw(len(inner.data_source), len(inner), inner.replacement, keys(seed, stream, epoch)[0])
     else:
         with generators_kept():
             seed_all(seed, stream, epoch)
-            items = [list(item) if isinstance(item, list) else item for item in inner]
+            length = len(inner)
+            most = _OVERRUN * (length + 1)
+            items = [list(item) if isinstance(item, list) else item for item in itertools.islice(inner, most)]
+        if len(items) == most:  # it counts on Lightning to stop at its length
+            del items[length:]
     if batched:
         return Order(items, sampler.batch_size, sampler.drop_last)
     return Order(items, drop_last=_drops_last(sampler))
@@ -141,6 +156,11 @@ def is_sharded(sampler: Any) -> bool:
 def is_standard(sampler: Any) -> bool:
     """Whether only torch's samplers take part, which have a true length and remember nothing between epochs."""
     return all(_is_torch_own(link) or isinstance(link, Sequence) for link in chain(sampler))
+
+
+def is_plain_batcher(sampler: Any) -> bool:
+    """Whether it only cuts the samples of another sampler into batches."""
+    return _is_torch_own(sampler, "BatchSampler")
 
 
 def length_of(sized: Any) -> int | None:

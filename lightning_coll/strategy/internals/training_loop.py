@@ -50,7 +50,14 @@ def feed_the_loop(
 
     def request(original: Callable[[], Any]) -> FedLoader:
         born.append(before_loaders())
-        given = original()
+        progress: Any = loop.epoch_progress.current
+        now = progress.completed
+        if reload_period(trainer):  # after a resume, ``current_epoch`` must be that of the call which this one repeats
+            progress.completed = born[-1]
+        try:
+            given = original()
+        finally:
+            progress.completed = now
         if isinstance(given, CombinedLoader):
             return FedLoader(given.iterables, given._mode)
         return FedLoader(given, "max_size_cycle")

@@ -13,16 +13,17 @@ from torch.utils.hooks import RemovableHandle
 from typing_extensions import override
 
 from lightning_coll.engines.data.feed import Feed, States
+from lightning_coll.engines.data.loader_sources import restorable_sampler
 from lightning_coll.engines.data.position import WITHIN, Position, carry_over, shares_of
 from lightning_coll.engines.data.switches import read_switches, set_switches
 from lightning_coll.engines.data.window_buffers import WindowBuffers, put_back
 from lightning_coll.local.logs import get_logger
+from lightning_coll.strategy.epoch_callbacks import bring_up_to
 from lightning_coll.strategy.internals import loop_position as lightning
 from lightning_coll.strategy.internals.epoch_totals import EpochTotals, Totals
 from lightning_coll.strategy.internals.training_loop import reload_period
 from lightning_coll.strategy.parts.part import STATE_KEY, Part
 from lightning_coll.strategy.schedule import if_changed, schedule_of, write_schedule
-from lightning_coll.strategy.step_size import restore_accumulation
 
 if TYPE_CHECKING:
     from lightning_coll.strategy.coll_strategy import CollStrategy
@@ -228,8 +229,8 @@ class Resume(Part):
         world, old_world = self.strategy.world_size, record["world"]
         at = replace(at, total=at.total * old_world // world)
         states = self._own_states(record)
+        bring_up_to(self.trainer, at)
         if at.stage == WITHIN:
-            restore_accumulation(self.trainer, at.epoch)
             totals = [rank["totals"] for rank in record["ranks"]]
             assert self._totals is not None
             self._totals.resume(totals[self.strategy.global_rank :: world], len(totals) == old_world == world)
@@ -255,6 +256,12 @@ class Resume(Part):
                 f"code. Each of the {world} ranks skips its share of the batches done, which may repeat or leave out "
                 f"samples of epoch {at.epoch}."
             )
+        for sampler in map(restorable_sampler, sources):
+            if sampler is not None and at.taken:
+                self._warn(
+                    f"The strategy skips the batches already trained in epoch {at.epoch}. If your code also restores "
+                    f"the place of its {type(sampler).__name__}, they are skipped twice: let the sampler start at 0."
+                )
         window = self.trainer.accumulate_grad_batches if at.taken == at.done else 1
         return carry_over(at.taken, record["world"], old_shares, sources, window)
 
