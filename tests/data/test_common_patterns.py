@@ -3,10 +3,23 @@
 import itertools
 
 import torch
-from lightning.pytorch.callbacks import StochasticWeightAveraging
+from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 
-from tests.data.kit import Model, Samples, SaveAt, check_resumes, fit, logged, outcome, rank, shuffled, with_text
+from lightning_coll.callbacks import RankZeroCheckpoint
+from tests.data.kit import (
+    Model,
+    Samples,
+    SaveAt,
+    assert_same,
+    check_resumes,
+    fit,
+    logged,
+    outcome,
+    rank,
+    shuffled,
+    with_text,
+)
 from tests.harness import run_ranks
 
 
@@ -137,3 +150,26 @@ def test_stochastic_weight_averaging_goes_on():
                 assert got["parameters"] == expected["parameters"], path
 
     run_ranks(run, 1)
+
+
+class WithTeacher(Model):
+    """Keeps a moving average of its weights, as self-distillation and diffusion models do."""
+
+    def __init__(self):
+        super().__init__(lambda: shuffled(12))
+        self.teacher = torch.nn.Parameter(torch.zeros(8, 3), requires_grad=False)
+
+    def on_train_batch_end(self, *_):
+        self.teacher.data.lerp_(self.net[0].weight.data, 0.5)
+        self.log("rank", float(rank()), sync_dist=True)
+
+
+def test_a_step_checkpoint_holds_what_the_module_does_at_the_batchs_end():
+    def run():
+        for kind in (ModelCheckpoint, RankZeroCheckpoint):
+            saver = kind(kind.__name__, "{step}-{rank}", every_n_train_steps=1, save_top_k=-1)
+            expected = outcome(fit(WithTeacher(), callbacks=[saver], max_epochs=1))
+            path = f"{kind.__name__}/step=1-rank=0.5.ckpt"
+            assert_same(outcome(fit(WithTeacher(), path, max_epochs=1)), expected, path)
+
+    run_ranks(run, 2)

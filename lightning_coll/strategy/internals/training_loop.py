@@ -1,11 +1,14 @@
 """Where the fit loop gets its batches, and the points in it at which random streams begin."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils._pytree import tree_unflatten
 
 from lightning_coll.engines.data.feed import Feed
@@ -129,6 +132,33 @@ def agree_on_timed_validation(trainer: Trainer, patches: Patches) -> None:
 
     if trainer._val_check_time_interval is not None:  # type: ignore[attr-defined]
         patches.wrap(trainer.fit_loop.epoch_loop, "_should_check_val_fx", is_due)
+
+
+def save_after_the_module(trainer: Trainer, patches: Patches) -> None:
+    """Let checkpoint callbacks follow the module's ``on_train_batch_end``, as they follow its ``on_train_epoch_end``.
+
+    That hook is where moving averages of weights are updated, and a resumed run could not make up for it.
+    """
+    waiting: list[Callable[[], None]] = []
+
+    def put_off(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        waiting.append(partial(original, *args, **kwargs))
+
+    @contextmanager
+    def then_save(hook: AbstractContextManager[Any]) -> Iterator[Any]:
+        with hook as name:
+            yield name
+        while waiting:
+            waiting.pop(0)()
+
+    def profile(original: Callable[[str], Any], action_name: str) -> Any:
+        is_end = action_name.startswith("[LightningModule]") and action_name.endswith(".on_train_batch_end")
+        return then_save(original(action_name)) if is_end else original(action_name)
+
+    if is_overridden("on_train_batch_end", trainer.lightning_module):
+        for callback in trainer.checkpoint_callbacks:
+            patches.wrap(callback, "on_train_batch_end", put_off)
+        patches.wrap(trainer.profiler, "profile", profile)  # type: ignore[attr-defined]
 
 
 def set_epoch_length(trainer: Trainer, length: int | None, unit: int) -> None:

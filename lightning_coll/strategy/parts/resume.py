@@ -21,7 +21,7 @@ from lightning_coll.local.logs import get_logger
 from lightning_coll.strategy.epoch_callbacks import bring_up_to
 from lightning_coll.strategy.internals import loop_position as lightning
 from lightning_coll.strategy.internals.epoch_totals import EpochTotals, Totals
-from lightning_coll.strategy.internals.training_loop import reload_period
+from lightning_coll.strategy.internals.training_loop import reload_period, save_after_the_module
 from lightning_coll.strategy.parts.part import STATE_KEY, Part
 from lightning_coll.strategy.schedule import if_changed, schedule_of, write_schedule
 
@@ -59,6 +59,7 @@ class Resume(Part):
         self._in_window = False
         self._totals = EpochTotals(self.trainer, self.strategy.patches)
         lightning.LoopFollower(self.trainer, self.strategy.patches, self)
+        save_after_the_module(self.trainer, self.strategy.patches)
         if not self.trainer.lightning_module.automatic_optimization:  # global_step misses steps on bare optimizers
             self._step_hook = register_optimizer_step_post_hook(lambda *_: setattr(self, "_window_step", -1))
 
