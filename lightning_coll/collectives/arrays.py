@@ -69,7 +69,7 @@ def all_reduce(
             rows[group.rank] = reduction.fold(received)
             transfer = group.wire.all_gather(rows.view(-1), call)
             encoded = rows.view(-1)[: encoded.numel()]
-        return transfer, lambda: operand.overwrite(reduction.decode(encoded))
+        return transfer, lambda: data if group.size == 1 else operand.overwrite(reduction.decode(encoded))
 
     return _run(start, operand, group, async_op, stream)
 

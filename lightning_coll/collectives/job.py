@@ -82,9 +82,10 @@ def get_processor_name() -> str:
     return socket.gethostname()
 
 
-def rank_print(*values: object, sep: str = " ", file: TextIO | None = None) -> None:
+def rank_print(*values: object, sep: str = " ", file: TextIO | None = None, flush: bool = True) -> None:
     """Print from this rank, with each line tagged, in one write so that ranks do not cut into each other's lines."""
     tag = f"[rank {get_global_rank()}/{get_world_size()}]"
     file = file or sys.stdout
     file.write("".join(f"{tag} {line}\n" for line in sep.join(map(str, values)).split("\n")))
-    file.flush()
+    if flush:
+        file.flush()

@@ -1,9 +1,11 @@
 """Collectives that stay on the host. Objects are pickled, so a rank can run any code on the others."""
 
 import pickle
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, overload
 
 from lightning_coll.collectives.agreement import describe, not_a_member
+from lightning_coll.collectives.handle import Handle
+from lightning_coll.comm.backend import Transfer
 from lightning_coll.comm.groups import Group, groups
 from lightning_coll.errors import CollError
 from lightning_coll.local.eager import never_compiled
@@ -11,11 +13,17 @@ from lightning_coll.local.eager import never_compiled
 T = TypeVar("T")
 
 
+@overload
+def barrier(*, group: str | Group | None = ..., async_op: Literal[False] = ...) -> None: ...
+@overload
+def barrier(*, group: str | Group | None = ..., async_op: Literal[True]) -> Handle[None]: ...
 @never_compiled
-def barrier(*, group: str | Group | None = None) -> None:
-    """Wait until every member has called this. It does not wait for work queued on a GPU."""
+def barrier(*, group: str | Group | None = None, async_op: bool = False) -> Handle[None] | None:
+    """Wait until every member has called this, with ``async_op=True`` too. It does not wait for work on a GPU."""
     group = groups.resolve(group)
-    group.control.vote(describe("barrier", group))
+    call = describe("barrier", group)
+    group.control.vote(call)
+    return Handle(Transfer(call, group.ranks), lambda: None, None) if async_op else None
 
 
 @never_compiled

@@ -35,8 +35,9 @@ class Operand:
         if isinstance(data, Tensor) and data.layout == torch.strided and not data.is_quantized:
             self.tensor = data.detach()
         elif isinstance(data, np.ndarray) and data.dtype.kind in _NUMPY_KINDS:
-            # torch can share neither a reversed, a byte-swapped nor a read-only array.
-            self._is_copy = not (data.flags.carray and data.dtype.isnative and min(data.strides, default=0) >= 0)
+            # torch cannot share an array that is reversed, byte-swapped, read-only or a field of packed records.
+            odd_stride = any(stride < 0 or stride % data.itemsize for stride in data.strides)
+            self._is_copy = odd_stride or not (data.flags.carray and data.dtype.isnative)
             dtype = np.dtype(data.dtype.name)  # uint64 has two spellings, and torch knows one
             self.tensor = torch.from_numpy(np.array(data, dtype, order="C") if self._is_copy else data.view(dtype))
         else:
@@ -52,6 +53,8 @@ class Operand:
 
     def overwrite(self, flat: Tensor) -> Any:
         """Store ``flat`` in the caller's data, and return that."""
+        # The backends write behind autograd's back, which would then use the new values in a pending backward pass.
+        torch.autograd.graph.increment_version(self.tensor)
         if flat.data_ptr() != self.tensor.data_ptr() or flat.device != self.tensor.device:
             self.tensor.copy_(flat.view(self.tensor.shape))
         if self._is_copy:

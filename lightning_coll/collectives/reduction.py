@@ -54,7 +54,9 @@ class Reduction:
             raise TypeError(f"op='mean' would be truncated in {dtype}. Convert to a float type, or use op='sum'.")
         self._dtype = dtype
         self._wide = _WIDER.get(dtype, dtype)
-        self._divisor = size if op == "mean" else 1
+        # bfloat16 has float32's range, so its sum can overflow where its mean would not. A power of two scales exactly.
+        self._scale = 0.5 ** (size - 1).bit_length() if op == "mean" and dtype == torch.bfloat16 else 1
+        self._divisor = size * self._scale if op == "mean" else 1
         self._op = _ON_BOOL[op] if dtype == torch.bool else "sum" if op == "mean" else op
         self._compares = self._op in ("min", "max")
         self.native = _NATIVE.get(self._op)
@@ -67,7 +69,7 @@ class Reduction:
         wide = flat.to(self._wide)
         if wide.is_floating_point():
             if not self._compares:
-                return wide
+                return wide if self._scale == 1 else wide.mul_(self._scale)
             keys = _flip_negatives(wide.view(_SIGNED[self._wide]))
             limits = torch.iinfo(keys.dtype)  # each limit is itself the key of a NaN
             return keys.masked_fill_(wide.isnan(), limits.max if self._op == "max" else limits.min)
@@ -87,7 +89,7 @@ class Reduction:
         if self._dtype.is_floating_point:
             if self._compares:
                 reduced = _flip_negatives(reduced).view(self._wide)
-            elif self._divisor > 1:
+            elif self._divisor != 1:
                 reduced.div_(self._divisor)
         elif self._wide in _SIGNED:
             reduced = self._flip_sign(reduced).view(self._wide)

@@ -38,6 +38,9 @@ class Group:
     def __repr__(self) -> str:
         return f"Group({self.name!r}, {list(self.ranks)})"
 
+    def __deepcopy__(self, memo: object) -> "Group":
+        return self  # it stands for a connection, which a copied module must share
+
     def __contains__(self, global_rank: int) -> bool:
         return global_rank in self.ranks
 

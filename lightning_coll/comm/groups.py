@@ -36,6 +36,9 @@ class GroupManager:
             cls._instance._start()
         return cls._instance
 
+    def __reduce__(self) -> tuple:
+        return GroupManager, ()  # a copy is the process's own manager, whose state must stay as it is
+
     def _start(self) -> None:
         self._groups: dict[str, Group] = {}
         self._default: dist.ProcessGroup | None = None

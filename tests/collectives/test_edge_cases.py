@@ -7,7 +7,7 @@ import torch
 from lightning_coll import collectives as c
 from lightning_coll import ranks
 from lightning_coll.comm import calls
-from tests.collectives.helpers import run_connected
+from tests.collectives.helpers import error_of, run_connected
 
 
 def tensor(values, dtype=None):
@@ -17,6 +17,10 @@ def tensor(values, dtype=None):
 def half_precision_is_summed_in_float32(rank):
     assert c.all_reduce(tensor(30000.0, torch.float16), "mean") == 30000
     assert c.all_reduce(tensor([256.0, 1.0, 1.0][rank], torch.bfloat16)) == 258
+    limits = torch.finfo(torch.bfloat16)
+    extremes = [limits.min, limits.max, limits.smallest_normal * limits.eps]
+    assert c.all_reduce(tensor(extremes, torch.bfloat16), "mean").tolist() == extremes
+    assert c.reduce_scatter(tensor(extremes, torch.bfloat16), "mean").tolist() == [extremes[rank]]
 
 
 def bool_holds_only_zero_and_one(rank):
@@ -40,6 +44,9 @@ def a_view_changes_only_its_own_elements(rank):
     c.all_reduce(whole[::2])
     c.broadcast(whole[1::2].add_(rank), root=2)
     assert whole.tolist() == [3, 3, 3, 3, 3]
+    record = np.ones(1, dtype=[("score", "float32"), ("flag", "int8")])
+    c.all_reduce(record["score"])
+    assert record.tolist() == [(3, 1)]
 
 
 def data_that_cannot_be_reduced_still_moves(rank):
@@ -73,6 +80,11 @@ def handles_can_be_waited_for_in_any_order(rank):
     assert [handle.wait().tolist() for handle in handles] == [[3, 6], [7], [3 * (rank + 1)], [0, 1, 2]]
 
 
+def a_barrier_has_a_handle_too(rank):
+    handle = c.barrier(async_op=True)
+    assert (handle.wait(), handle.wait()) == (None, None)
+
+
 def a_second_wait_does_not_write_again(rank):
     values = tensor([1.0], torch.float16)
     handle = c.all_reduce(values, async_op=True)
@@ -92,6 +104,16 @@ def autograd_modes_make_no_difference(rank):
         handle = c.all_reduce(inside, async_op=True)
     assert handle.wait().tolist() == [3, 3]
     assert c.all_reduce(later, "mean").tolist() == [1]
+
+
+def overwriting_what_backward_needs_is_an_error(rank):
+    alone = c.groups.create("alone", [0])
+    cases = [(c.all_reduce, True), (lambda x: c.broadcast(x, root=1), rank != 1)]
+    cases += [(lambda x: c.all_reduce(x, "max", group=alone), False)] * alone.is_member
+    for collective, overwrites in cases:
+        loss = tensor(rank + 1.0).requires_grad_().sqrt()  # its derivative is computed from its result
+        collective(loss.detach())
+        assert ("modified by an inplace operation" if overwrites else "no error") in error_of(loss.backward)
 
 
 def a_stream_orders_the_call(rank):
@@ -126,8 +148,10 @@ CHECKS = [
     segments_differ_in_number_and_size,
     objects_arrive_whole,
     handles_can_be_waited_for_in_any_order,
+    a_barrier_has_a_handle_too,
     a_second_wait_does_not_write_again,
     autograd_modes_make_no_difference,
+    overwriting_what_backward_needs_is_an_error,
     a_stream_orders_the_call,
     waits_are_on_record_for_the_watchdog,
 ]

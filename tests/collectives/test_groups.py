@@ -1,3 +1,4 @@
+import copy
 import json
 import os
 import re
@@ -22,6 +23,7 @@ def life_cycle(rank):
     assert GroupManager() is groups
     odd, rest, one = groups.create("odd", [3, 1]), groups.create("a_rest", range(3)), groups.create("one", [2])
     assert groups.create("odd", (1, 3)) is groups.find("odd") is groups["odd"] is odd
+    assert copy.deepcopy([groups, odd]) == [groups, odd]  # as when a module that holds them is copied for an EMA
     assert groups.find("even") is None and "even" not in groups and "odd" in groups
     assert list(groups) == [odd, rest, one] and groups.names() == ["odd", "a_rest", "one"]
     assert (odd.ranks, odd.size, odd.is_member, rank in odd) == ((1, 3), 2, rank % 2 == 1, rank % 2 == 1)
