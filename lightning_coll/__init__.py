@@ -64,7 +64,9 @@ def _register_strategies() -> None:
 
 def _prepare_lightning() -> None:
     _register_strategies()
-    import_module(f"{__name__}.strategy.internals.mpi_detection").detect_mpi_only_under_a_launcher()
+    mpi = import_module(f"{__name__}.strategy.internals.mpi_detection")
+    mpi.detect_mpi_only_under_a_launcher()
+    mpi.adopt_mpi_rank()
 
 
 when_imported("lightning.pytorch", _prepare_lightning)

@@ -134,7 +134,10 @@ def barrier_if_distributed() -> None:
     if joined.barrier is not None:
         joined.barrier()
     else:
-        dist.barrier(device_ids=[get_device().index] if dist.get_backend() == "nccl" else None)
+        device = get_device()
+        dist.barrier(
+            device_ids=[device.index] if device.type == "cuda" and "nccl" in dist.get_backend_config() else None
+        )
 
 
 def dist_info() -> DistInfo:

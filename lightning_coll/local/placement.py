@@ -58,7 +58,7 @@ MPI_LAUNCHERS = tuple(_MPI_VARIABLES)
 def read_placement() -> Placement:
     """Read the environment. Where launchers are nested, the one that can only be the inner one wins."""
     if "TORCHELASTIC_RUN_ID" in os.environ and "RANK" in os.environ:
-        return _read("torchrun", *_TORCH_VARIABLES)._replace(node=integer("GROUP_RANK"))
+        return _torchrun()
     layout = _layout()
     if layout and "LOCAL_RANK" in os.environ:
         return _lightning(layout)
@@ -126,6 +126,16 @@ def _slurm_local_size(node: int) -> int | None:
     entries = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     counts = [int(count) for count, repeats in entries for _ in range(int(repeats or 1))]
     return counts[node] if node < len(counts) else None
+
+
+def _torchrun() -> Placement:
+    placement = _read("torchrun", *_TORCH_VARIABLES)._replace(node=integer("GROUP_RANK"))
+    # --virtual-local-rank gives each worker LOCAL_RANK=0 and one GPU. On equal hosts, the rank tells the true value.
+    per_node, visible = placement.local_size or 1, os.environ.get("CUDA_VISIBLE_DEVICES")
+    equal_hosts = per_node * (integer("GROUP_WORLD_SIZE") or 0) == placement.world_size
+    if placement.local_rank == 0 and visible and "," not in visible and equal_hosts:
+        return placement._replace(local_rank=placement.rank % per_node)
+    return placement
 
 
 def _by_hand() -> Placement:

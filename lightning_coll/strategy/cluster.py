@@ -7,6 +7,7 @@ from lightning.pytorch.plugins.environments import (
     LightningEnvironment,
     MPIEnvironment,
     SLURMEnvironment,
+    TorchElasticEnvironment,
 )
 from typing_extensions import override
 
@@ -76,9 +77,11 @@ class LauncherEnvironment(ClusterEnvironment):
 def choose_environment(picked: ClusterEnvironment, nodes: int, per_node: int, forks: bool) -> ClusterEnvironment:
     """Return ``picked``, Lightning's choice, or a better one. ``forks``: the start method is not ``"popen"``."""
     kind = type(picked)
-    if kind not in (LightningEnvironment, SLURMEnvironment, MPIEnvironment):
+    if kind not in (LightningEnvironment, SLURMEnvironment, MPIEnvironment, TorchElasticEnvironment):
         return picked
     placement = read_placement()
+    if kind is TorchElasticEnvironment and placement.local_rank == picked.local_rank() < per_node:
+        return picked
     if kind is LightningEnvironment and placement.launcher == "srun" and SLURMEnvironment.detect():
         return picked  # Lightning would not have picked it: the user passed it as a plugin
     # Lightning starts no ranks if it finds LOCAL_RANK, so a job of one must then fit the Trainer too.
@@ -100,7 +103,7 @@ def choose_environment(picked: ClusterEnvironment, nodes: int, per_node: int, fo
     started = f"This process was started as rank {placement.rank} of {placement.world_size} ({placement.launcher})"
     if forks:
         raise ConfigError(f"{started}, so it must not start ranks of its own. Remove start_method from the strategy.")
-    if placement.world_size != nodes * per_node or (placement.local_size or 0) > per_node > 1:
+    if placement.world_size != nodes * per_node or (placement.local_size or placement.local_rank + 1) > per_node:
         here = f", with {placement.local_size} on this host" if placement.local_size else ""
         raise ConfigError(
             f"{started}{here}, but the Trainer has devices={per_node} and num_nodes={nodes}. "

@@ -34,7 +34,13 @@ def srun(rank):
     return sbatch(rank) | {"SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_TASKS_PER_NODE": 2}
 
 
+def virtual_local_rank(rank):
+    torchrun = {"TORCHELASTIC_RUN_ID": "x", "RANK": rank, "WORLD_SIZE": 2, "GROUP_RANK": 0, "GROUP_WORLD_SIZE": 1}
+    return torchrun | {"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 2, "CUDA_VISIBLE_DEVICES": rank}
+
+
 LAUNCHERS = {
+    "torchrun --virtual-local-rank": virtual_local_rank,
     "Open MPI": open_mpi,
     "MPICH": mpich,
     "Open MPI inside sbatch": lambda rank: sbatch() | open_mpi(rank),
@@ -71,6 +77,7 @@ def test_launches_that_cannot_work_are_refused():
         start_as(open_mpi, address=False)
         errors = [error_of(collectives.init), error_of(lambda: trainer().fit(Probe()))]
         errors += [error_of(lambda: trainer(devices=1)), error_of(lambda: trainer(start_method="spawn"))]
+        errors.append(error_of(lambda: pl.Trainer(accelerator="cpu", devices=1, num_nodes=2, strategy="coll")))
         set_launch_variables(**sbatch())
         errors.append(error_of(lambda: pl.Trainer(accelerator="cpu", devices=1, num_nodes=2, strategy="coll")))
         set_launch_variables(RANK=0, WORLD_SIZE=1, LOCAL_RANK=0)
@@ -84,6 +91,7 @@ def test_launches_that_cannot_work_are_refused():
 
     expected = ["lightning-coll[mpi]', or pass MASTER_ADDR"] * 2
     expected += ["of 2 (openmpi), with 2 on this host, but the Trainer has devices=1", "Remove start_method"]
+    expected += ["with 2 on this host, but the Trainer has devices=1 and num_nodes=2"]
     expected += ["`srun --nodes=2 --ntasks-per-node=1`", "rank 0 of 1 (environment), but the Trainer has devices=2"]
     expected += ["Set MASTER_ADDR", "timeout_s=0", "no backend 'glu'", "already rank 0 of 1"]
     for errors in run_ranks(attempt, 2):

@@ -22,12 +22,15 @@ SRUN |= {"SLURM_STEP_NUM_TASKS": 8, "SLURM_STEP_TASKS_PER_NODE": "4(x2)", "SLURM
 OPEN_MPI = {"OMPI_COMM_WORLD_RANK": 3, "OMPI_COMM_WORLD_SIZE": 4, "OMPI_COMM_WORLD_LOCAL_RANK": 1}
 MPICH = {"PMI_RANK": 3, "PMI_SIZE": 6, "MPI_LOCALRANKID": 0}
 MVAPICH = {"MV2_COMM_WORLD_RANK": 3, "MV2_COMM_WORLD_SIZE": 6, "MV2_COMM_WORLD_LOCAL_RANK": 2}
+VIRTUAL = TORCHRUN | {"LOCAL_RANK": 0, "GROUP_RANK": 1, "GROUP_WORLD_SIZE": 2, "CUDA_VISIBLE_DEVICES": 1}
 LAYOUT = {"LIGHTNING_COLL_LAYOUT": "2 4 1"}
 
 CASES = {
     "alone": ({}, "none", (0, 0, 1)),
     "torchrun": (TORCHRUN, "torchrun", (5, 1, 8)),
     "torchrun inside srun": (SRUN | TORCHRUN, "torchrun", (5, 1, 8)),
+    "torchrun --virtual-local-rank": (VIRTUAL, "torchrun", (5, 1, 8)),
+    "torchrun on hosts of 5 and 4 ranks": (VIRTUAL | {"WORLD_SIZE": 9}, "torchrun", (5, 0, 9)),
     "by hand": ({"RANK": 2, "WORLD_SIZE": 3}, "environment", (2, 0, 3)),
     "RANK copied from srun": (SRUN | {"RANK": 6, "WORLD_SIZE": 8}, "environment", (6, 2, 8)),
     "stock subprocess": ({"LOCAL_RANK": 1, "NODE_RANK": 0, "WORLD_SIZE": 2}, "lightning", (1, 1, 2)),
@@ -153,7 +156,7 @@ def test_who_speaks(variables, expected):
     logger.addHandler(logging.StreamHandler(out))
     ranks.rank0_print("printed", file=out)
     ranks.rank0_log("logged %d", 1, logger=logger)
-    collectives.rank_print("a", "2\nb", file=out)
+    collectives.rank_print("a", "2\nb", file=out, flush=True)
     assert out.getvalue() == expected
 
 
