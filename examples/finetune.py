@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
+from lightning_coll import ConfigError
 from lightning_coll.examples.extras import require
 from lightning_coll.examples.text import Windows, manual
 from lightning_coll.examples.text_files import as_utf8, cached, pieces
@@ -31,6 +32,8 @@ class CausalLM(pl.LightningModule):
         self.model = pretrained("AutoModelForCausalLM", name, dtype=torch.float32).train()
 
     def loss(self, tokens: Tensor) -> Tensor:
+        if tokens.shape[1] - 1 > (most := getattr(self.model.config, "max_position_embeddings", tokens.shape[1])):
+            raise ConfigError(f"data.context={tokens.shape[1] - 1} is too long: this model takes {most} tokens.")
         logits = self.model(tokens[:, :-1], use_cache=False).logits
         return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 

@@ -6,6 +6,8 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lightning_coll import ConfigError
+
 
 class Block(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float) -> None:
@@ -55,6 +57,8 @@ class GPT(pl.LightningModule):
         nn.init.normal_(self.tokens.weight, std=0.05)
 
     def forward(self, tokens: Tensor) -> Tensor:
+        if tokens.shape[1] > self.context:
+            raise ConfigError(f"Windows of {tokens.shape[1]} bytes do not fit model.context={self.context}. Raise it.")
         return self.head(self.blocks(self.tokens(tokens) + self.positions[: tokens.shape[1]]))
 
     def loss(self, batch: Tensor) -> Tensor:

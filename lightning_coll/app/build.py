@@ -1,11 +1,9 @@
 """Builds the objects that a config describes. Whatever goes wrong in that is reported by its key."""
 
 import os
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +13,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar, TQDMProgressBar
 from omegaconf import DictConfig
 
+from lightning_coll.app.mistakes import describe
 from lightning_coll.app.values import read_arguments
 from lightning_coll.errors import ConfigError
 from lightning_coll.local.placement import read_placement
@@ -100,18 +99,4 @@ def _blaming(key: str) -> Iterator[None]:
         cause: BaseException = error
         while isinstance(cause, InstantiationException) and cause.__cause__ is not None:
             cause = cause.__cause__
-        raise ConfigError(f"{key}: {_describe(cause)}") from error
-
-
-def _describe(error: BaseException) -> str:
-    """The message, and for an error in the user's own code its kind and its line."""
-    message = str(error).strip()
-    if isinstance(error, ConfigError):
-        return message
-    frames = traceback.extract_tb(error.__traceback__)
-    package = Path(__file__).parents[1]
-    own = [f for f in frames if "site-packages" not in f.filename and not Path(f.filename).is_relative_to(package)]
-    if not own:
-        return message
-    place = f"{own[-1].filename}, line {own[-1].lineno}"
-    return f"{type(error).__name__}: {message}\n  Raised in {place}. Set HYDRA_FULL_ERROR=1 for the traceback."
+        raise ConfigError(f"{key}: {describe(cause)}") from error

@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 
+from hydra._internal.utils import get_args_parser
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
@@ -20,6 +21,9 @@ def tidied(arguments: list[str]) -> tuple[list[str], Path | None]:
     flags = [word for word in rest if word not in overrides]
     if flags and not flags[0].startswith("-"):
         raise ConfigError(f"{flags[0]!r} is not KEY=VALUE. Put a value that has spaces in quotes. See --help.")
+    if strange := get_args_parser().parse_known_args(flags)[1]:
+        key, _, value = strange[0].lstrip("-").partition("=")
+        raise ConfigError(f"{strange[0]} is not a flag. To set a key, write {key}={value or 'VALUE'}. See --help.")
     sweeping = "-m" in flags or "--multirun" in flags
     flags += [f"{flag}={value}" for flag, value in (("--config-dir", folder), ("--config-name", name)) if value]
     return [*(_quoted(override, sweeping) for override in overrides), *flags], folder

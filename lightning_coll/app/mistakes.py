@@ -2,10 +2,14 @@
 
 import difflib
 import sys
+import sysconfig
 import textwrap
 import time
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -13,10 +17,11 @@ from hydra.errors import MissingConfigException
 from omegaconf import DictConfig
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException, ValidationError
 
-from lightning_coll.errors import CheckpointError, ConfigError
+from lightning_coll.errors import CheckpointError, ConfigError, NonFiniteError
 from lightning_coll.local.placement import read_placement
 
 EXIT_CODE = 2
+SELF_EXPLAINING = (ConfigError, CheckpointError, NonFiniteError)
 _GROUPS = ("recipe", "model", "data", "strategy", "trainer", "callbacks")
 _GRACE_S = 15
 
@@ -26,7 +31,7 @@ def reported(wants_tracebacks: bool) -> Iterator[None]:
     """End the process with the message, and no traceback, of a mistake made in the block."""
     try:
         yield
-    except (ConfigError, CheckpointError) as error:
+    except SELF_EXPLAINING as error:
         if wants_tracebacks:
             raise
         where = ""
@@ -35,7 +40,7 @@ def reported(wants_tracebacks: bool) -> Iterator[None]:
             time.sleep(_GRACE_S)
             where = f" on rank {rank}"
         print(f"Error{where}: {error}", file=sys.stderr, flush=True)
-        raise SystemExit(EXIT_CODE) from None
+        raise SystemExit(1 if isinstance(error, NonFiniteError) else EXIT_CODE) from None
 
 
 def unknown(what: str, given: str, allowed: Iterable[str], also: Iterable[str] = ()) -> str:
@@ -47,6 +52,22 @@ def unknown(what: str, given: str, allowed: Iterable[str], also: Iterable[str] =
     hint = "".join(f" Did you mean {name!r}?" for name in nearest)
     listed = ", ".join(name.removeprefix(f"{prefix}.") for name in allowed) or "none"
     return f"Unknown {what} {given!r}.{hint}\n{textwrap.fill(f'Allowed: {listed}.', 160, subsequent_indent='  ')}"
+
+
+def describe(error: BaseException) -> str:
+    """The message, and for an error in the user's own code its kind and its line."""
+    message = str(error).strip()
+    own = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(Path(frame.filename))]
+    if isinstance(error, ConfigError) or not own:
+        return message
+    place = f"{own[-1].filename}, line {own[-1].lineno}"
+    return f"{type(error).__name__}: {message}\n  Raised in {place}. Set HYDRA_FULL_ERROR=1 for the traceback."
+
+
+def _is_users(file: Path) -> bool:
+    libraries = (Path(__file__).parents[1], sysconfig.get_path("stdlib"))
+    is_installed = {"site-packages", "dist-packages"} & set(file.parts) or any(map(file.is_relative_to, libraries))
+    return not is_installed and not file.name.startswith("<")
 
 
 def explain(error: BaseException) -> str:
@@ -76,7 +97,11 @@ def _missing_config(error: MissingConfigException) -> str:
     group, _, name = (error.missing_cfg_file or "").rpartition("/")
     if error.options:
         return unknown(group or "config", name, error.options)
-    return f"{str(error).splitlines()[0].rstrip('.')}. Is it a .yaml file in the folder given with --config-dir?"
+    # Hydra gives no options for an entry of a list.
+    ours = [file.stem for file in Path(str(files("lightning_coll.conf")), group).glob("*.yaml")]
+    hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, ours, 1) if near != name)
+    reason = str(error).splitlines()[0].rstrip(".")
+    return f"{reason}.{hint} A config of your own is a .yaml file in the folder given with --config-dir."
 
 
 def _bad_entry(error: OmegaConfBaseException) -> str:

@@ -1,5 +1,7 @@
 """What ``lightning-coll`` says from inside the ranks, where it also works under spawn."""
 
+import logging
+import warnings
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -16,12 +18,27 @@ log = get_logger(__name__)
 class Report(Callback):
     """Logs the state's digest, warns of a resume with another model config, and sees that the last step is saved."""
 
-    def __init__(self, digest_every_n_steps: int | None) -> None:
-        self._interval = digest_every_n_steps
+    def __init__(self, digest_every_n_steps: int | None, resumes: bool) -> None:
+        self._interval, self._resumes = digest_every_n_steps, resumes
         self._step = 0
         self._saved_at = 0
         self.validated_at: int | None = None
         """The step of the latest validation."""
+        self.is_setting_up = True
+        """Whether fit is still making optimizers and loaders, where a bad value is the likely cause of an error."""
+        _hush_lightning(resumes)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _hush_lightning(self._resumes)  # a spawned rank inherits no filters
+
+    @override
+    def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
+        self.is_setting_up = False
+
+    @override
+    def on_sanity_check_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.is_setting_up = True
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -44,7 +61,7 @@ class Report(Callback):
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._step = trainer.global_step
+        self._step, self.is_setting_up = trainer.global_step, False
 
     @override
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
@@ -67,6 +84,19 @@ class Report(Callback):
             trainer.save_checkpoint(path, saver.save_weights_only)
         if (digest := _digest(trainer)) and trainer.is_global_zero:
             print(f"State digest: {digest} (step {trainer.global_step})", flush=True)
+
+
+def _hush_lightning(resumes: bool) -> None:
+    """Messages that no user of this command can act on."""
+    if resumes:  # whether or not the run folder has a checkpoint, that is as it should be
+        warnings.filterwarnings("ignore", r".*ckpt_path=.last.*no last checkpoint")
+        warnings.filterwarnings("ignore", r"Checkpoint directory .* exists and is not empty")
+    warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")  # Lightning's own call into torch
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_no_advertisement)
+
+
+def _is_no_advertisement(record: logging.LogRecord) -> bool:
+    return "Tip: For seamless cloud" not in str(record.msg)
 
 
 def _digest(trainer: Trainer) -> str | None:

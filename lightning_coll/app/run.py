@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-import warnings
+import textwrap
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from lightning_coll.app.build import build, build_callbacks, build_trainer
 from lightning_coll.app.report import Report
 from lightning_coll.app.sweep import write_result
 from lightning_coll.app.values import read_arguments
-from lightning_coll.errors import CheckpointError, ConfigError
+from lightning_coll.errors import CollError, ConfigError
 from lightning_coll.local.placement import read_placement
 from lightning_coll.strategy.coll_strategy import CollStrategy
 from lightning_coll.strategy.step_size import set_accumulation
@@ -61,8 +62,7 @@ class Settings:
 def run(config: DictConfig) -> float | None:
     """Train, and return the monitored metric of the final weights."""
     settings = _read_settings(config)
-    _hush_lightning(resumes=settings.ckpt_path == "last")
-    report = Report(settings.digest_every_n_steps)
+    report = Report(settings.digest_every_n_steps, resumes=settings.ckpt_path == "last")
     with contextlib.chdir(get_original_cwd()):  # relative paths mean the same with hydra.job.chdir on
         strategy = build("strategy", settings.strategy, Strategy)
         callbacks = [*build_callbacks(settings.callbacks), report]
@@ -76,11 +76,9 @@ def run(config: DictConfig) -> float | None:
         set_accumulation(trainer, size)  # fit does it again, but only once the ranks have started
     try:
         return _conclude(trainer, _fit(trainer, model, data, settings.ckpt_path, report), settings.monitor)
-    except (ConfigError, CheckpointError, MisconfigurationException) as error:
+    except mistakes.SELF_EXPLAINING:
         if isinstance(strategy, CollStrategy):
             strategy.hydra_run.end_local_ranks()  # they would only say the same
-        if isinstance(error, MisconfigurationException):
-            raise ConfigError(str(error)) from error
         raise
 
 
@@ -96,30 +94,42 @@ def _read_settings(config: DictConfig) -> Settings:
     return Settings(**read_arguments("", Settings, {str(key): value for key, value in config.items()}))
 
 
-def _hush_lightning(resumes: bool) -> None:
-    """Warnings that no user of this command can act on."""
-    if resumes:  # whether or not the run folder has a checkpoint, that is as it should be
-        warnings.filterwarnings("ignore", r".*ckpt_path=.last.*no last checkpoint")
-        warnings.filterwarnings("ignore", r"Checkpoint directory .* exists and is not empty")
-    warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")  # Lightning's own call into torch
-
-
 def _fit(
     trainer: Trainer, model: LightningModule, data: Any, ckpt_path: str | None, report: Report
 ) -> dict[str, float]:
-    trainer.fit(model, datamodule=data, ckpt_path=ckpt_path)
+    with _naming_mistakes(trainer, report):
+        trainer.fit(model, datamodule=data, ckpt_path=ckpt_path)
     metrics = dict(trainer.callback_metrics)
     can_validate = is_overridden("validation_step", model) and any(
         owner is not None and is_overridden("val_dataloader", owner) for owner in (model, data)
     )
     if can_validate and trainer.limit_val_batches and report.validated_at != trainer.global_step:
-        trainer.validate(model, datamodule=data, verbose=False)
+        with _naming_mistakes(trainer, report):
+            trainer.validate(model, datamodule=data, verbose=False)
     return {name: float(value) for name, value in (metrics | trainer.callback_metrics).items()}
 
 
+@contextlib.contextmanager
+def _naming_mistakes(trainer: Trainer, report: Report) -> Iterator[None]:
+    """Some mistakes in the config show only once the data, the optimizer or the checkpoint is there."""
+    try:
+        yield
+    except CollError:
+        raise
+    except Exception as error:
+        if isinstance(error, MisconfigurationException) or (report.is_setting_up and isinstance(error, ValueError)):
+            raise ConfigError(mistakes.describe(error)) from error
+        heading, *misfits = str(error).split("\n\t")
+        if report.is_setting_up and trainer.ckpt_path and heading.startswith("Error(s) in loading state_dict"):
+            raise ConfigError(
+                f"The checkpoint {trainer.ckpt_path} does not fit this model.\n  {textwrap.shorten(misfits[0], 300)}\n"
+                "Go back to its model config, or start afresh with another run folder or ckpt_path=null."
+            ) from error
+        raise
+
+
 def _conclude(trainer: Trainer, metrics: dict[str, float], monitor: str | None) -> float | None:
-    if monitor is not None and monitor not in metrics and trainer.limit_val_batches:
-        raise ConfigError(mistakes.unknown("monitor", monitor, metrics))
+    is_mistyped = monitor is not None and monitor not in metrics and trainer.limit_val_batches
     monitor = monitor or getattr(trainer.checkpoint_callback, "monitor", None) or "val_loss"
     folder = Path(HydraConfig.get().runtime.output_dir)
     if trainer.local_rank == 0:
@@ -128,4 +138,6 @@ def _conclude(trainer: Trainer, metrics: dict[str, float], monitor: str | None) 
         if metrics:
             print("Final metrics: " + ", ".join(f"{name}={value:.4g}" for name, value in metrics.items()))
         print(f"Outputs: {folder}", flush=True)
+    if is_mistyped:
+        raise ConfigError(mistakes.unknown("monitor", monitor, metrics))
     return metrics.get(monitor)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import signal
 import subprocess
@@ -23,9 +24,16 @@ class JobFailed(CompactHydraException):
 
 
 def write_result(folder: Path, monitor: str, metrics: dict[str, float]) -> None:
-    """Leave the final metrics in the run folder."""
-    result = {"monitor": monitor, "value": metrics.get(monitor), "metrics": metrics}
+    """Leave the final metrics in the run folder. JSON has no NaN or infinity, so those are text."""
+    values = {name: value if math.isfinite(value) else str(value) for name, value in metrics.items()}
+    result = {"monitor": monitor, "value": values.get(monitor), "metrics": values}
     (folder / _RESULT).write_text(json.dumps(result, indent=2) + "\n")
+
+
+def read_result(folder: Path) -> float | None:
+    """The monitored metric of the run in ``folder``."""
+    value = json.loads((folder / _RESULT).read_text())["value"]
+    return None if value is None else float(value)
 
 
 def run_apart() -> float | None:
@@ -52,7 +60,7 @@ def run_apart() -> float | None:
         raise SystemExit(128 + stops[0])
     if code:
         raise JobFailed(f"Job {hydra.job.num} ended with code {code}. See above, and in {hydra.runtime.output_dir}.")
-    return json.loads(Path(hydra.runtime.output_dir, _RESULT).read_text())["value"]
+    return read_result(Path(hydra.runtime.output_dir))
 
 
 def _is_heard(number: int) -> bool:

@@ -1,9 +1,11 @@
 """A mistake gives a few lines, once, before any rank starts."""
 
+import json
 from pathlib import Path
 
 import pytest
 
+from lightning_coll.app.mistakes import describe
 from tests.app.commands import QUIET, alone, launched, succeeded
 
 MINE = "--config-dir=conf model=mine data=mine"
@@ -35,6 +37,9 @@ def only_message(outcome):
         ("model._target_=nowhere.Model", ["model", "nowhere"]),
         ("data.path=absent.txt", ["absent.txt does not exist"]),
         ("ckpt_path=absent.ckpt", ["absent.ckpt"]),
+        ("callbacks=[checkpoint,rank_loging]", ["Did you mean 'rank_logging'?"]),
+        ("--trainer.max_steps=3", ["write trainer.max_steps=3"]),
+        ("--seed 3", ["write seed=VALUE"]),
         ("--config-dir=absent", ["absent does not exist"]),
         (f"{MINE} model.lr=0", ["ZeroDivisionError", "mine.py, line"]),
     ],
@@ -71,8 +76,43 @@ def test_under_a_launcher_later_ranks_leave_the_word_to_the_first(monkeypatch):
 
 
 def test_unknown_monitor_is_named(project):
-    (outcome,) = launched(1, *project, *QUIET, "trainer.max_steps=1", "monitor=val_los")
+    (outcome,) = launched(1, *project, *QUIET, "trainer.max_steps=1", "monitor=val_los", "hydra.run.dir=run")
     assert "Did you mean 'val_loss'?" in only_message(outcome)
+    assert "val_loss" in json.loads(Path("run/result.json").read_text())["metrics"]  # the run is not lost
+
+
+@pytest.mark.parametrize(
+    ("argument", "said"),
+    [("trainer.val_check_interval=1e5", "`val_check_interval` (100000)"), ("data.context=65", "model.context=64")],
+)
+def test_mistake_that_only_fit_can_find_is_explained(argument, said):
+    (outcome,) = launched(1, *QUIET, argument)
+    assert said in only_message(outcome)
+
+
+def test_checkpoint_of_another_model_is_explained():
+    arguments = (*QUIET, "recipe=gan", "trainer.max_steps=2", "hydra.run.dir=run")
+    succeeded(*launched(1, *arguments))
+    message = only_message(*launched(1, *arguments, "model.width=8"))
+    assert "last.ckpt" in message and "generator.0.weight" in message and "ckpt_path=null" in message
+    assert len(message.splitlines()) <= 4
+
+
+def test_fault_in_a_training_step_keeps_its_traceback(project, monkeypatch):
+    monkeypatch.setattr("torch.nn.Dropout.forward", lambda *_: int("fault"))
+    (outcome,) = launched(1, *project, *QUIET)
+    assert outcome.code == 1 and "Traceback" in outcome.output and "in training_step" in outcome.output
+
+
+def test_diverged_run_ends_with_the_guards_report_alone(project):
+    (outcome,) = launched(1, *project, *QUIET, "model.lr=1e30")
+    assert outcome.code == 1 and "Error: A NaN or inf" in outcome.output and "Traceback" not in outcome.output
+
+
+def test_users_line_is_named_rather_than_the_standard_librarys():
+    with pytest.raises(ValueError) as caught:
+        json.loads("{")
+    assert f"Raised in {__file__}, line" in describe(caught.value)
 
 
 def test_traceback_is_there_on_request(project, monkeypatch):

@@ -26,7 +26,7 @@ def test_gpt_learns_and_reports():
     assert losses[-1] < losses[0] and metrics["val_loss"] < 3  # guessing costs ln 256 = 5.5
     assert metrics["train_loss"] == pytest.approx(losses[-1])  # the closing validation does not lose it
     assert "Epoch 0" in output and "Sample:\nThe " in output and f"Outputs: {Path('run').absolute()}" in output
-    assert "WARNING" not in output
+    assert "WARNING" not in output and "Tip:" not in output
     assert Path("run/rank0.log").exists() and Path("run/rank1.log").exists()
     assert GPT.load_from_checkpoint("run/checkpoints/last.ckpt", weights_only=True).sample("The ").startswith("The ")
 

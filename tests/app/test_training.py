@@ -1,16 +1,21 @@
 """``lightning-coll`` from start to end: its outputs, its resume and its sweeps."""
 
 import json
+import math
 import os
+import pickle
 import re
 import signal
 import sys
 import threading
 import time
+import warnings
 from pathlib import Path
 
 import pytest
 
+from lightning_coll.app.report import Report
+from lightning_coll.app.sweep import read_result, write_result
 from tests.app.commands import QUIET, alone, final_digest, is_running, launched, succeeded
 from tests.harness import run_command
 
@@ -90,6 +95,22 @@ def test_sweep_outlives_a_failed_job_and_returns_the_metric(project):
         == json.loads((passed / "result.json").read_text())["metrics"]["val_loss"]
     )
     assert not Path("outputs").exists() and not Path("multirun").exists()
+
+
+def test_result_of_a_diverged_job_is_valid_json(tmp_path):
+    write_result(tmp_path, "loss", {"loss": math.nan, "norm": math.inf, "lr": 0.5})
+    written = json.loads(Path("result.json").read_text(), parse_constant=pytest.fail)
+    assert written["metrics"] == {"loss": "nan", "norm": "inf", "lr": 0.5} and math.isnan(read_result(tmp_path))
+
+
+def test_spawned_rank_is_as_quiet_as_its_parent():
+    with warnings.catch_warnings():
+        sent = pickle.dumps(Report(None, resumes=True))
+    with warnings.catch_warnings(record=True, action="always") as shown:
+        pickle.loads(sent)
+        warnings.warn("`isinstance(treespec, LeafSpec)` is deprecated", FutureWarning, stacklevel=1)
+        warnings.warn("the user's own", FutureWarning, stacklevel=1)
+    assert [str(each.message) for each in shown] == ["the user's own"]
 
 
 def terminate_once_training():
