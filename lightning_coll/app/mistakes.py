@@ -65,9 +65,10 @@ def describe(error: BaseException) -> str:
 
 
 def _is_users(file: Path) -> bool:
-    libraries = (Path(__file__).parents[1], sysconfig.get_path("stdlib"))
-    is_installed = {"site-packages", "dist-packages"} & set(file.parts) or any(map(file.is_relative_to, libraries))
-    return not is_installed and not file.name.startswith("<")
+    libraries = (Path(__file__).parents[1], Path(sysconfig.get_path("stdlib")))
+    if {"site-packages", "dist-packages"} & set(file.parts) or file.name.startswith("<"):
+        return False
+    return not any(file.is_relative_to(library) for library in libraries)
 
 
 def explain(error: BaseException) -> str:
