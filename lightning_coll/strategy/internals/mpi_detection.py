@@ -33,4 +33,4 @@ def adopt_mpi_rank() -> None:
     with suppress(ConfigError):  # an import is no place for it; the first use of the rank raises it again
         placement = read_placement()
         if placement.launcher in MPI_LAUNCHERS:
-            rank_zero_only.rank = placement.rank
+            rank_zero_only.rank = placement.rank  # type: ignore[attr-defined]
