@@ -8,7 +8,7 @@ from lightning.pytorch.overrides.distributed import _register_ddp_comm_hook
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.tuner.lr_finder import _LRCallback
 
-from lightning_coll.engines.gradients.movable import immovable
+from lightning_coll.engines.gradients.movable import has_views
 from lightning_coll.engines.gradients.sharded_update import has_foreign_hooks
 
 
@@ -39,11 +39,11 @@ def test_the_scaler_unscales_in_one_place():
 
 def test_a_view_of_a_weight_is_noticed():
     layer = torch.nn.Linear(2, 2)
-    assert not immovable(layer)
+    assert not has_views(layer.bias)
     view = layer.bias.detach()[:1]
-    assert immovable(layer) == {layer.bias}
+    assert has_views(layer.bias)
     del view
-    assert not immovable(layer)
+    assert not has_views(layer.bias)
 
 
 def test_step_hooks_are_noticed():

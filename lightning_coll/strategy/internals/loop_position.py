@@ -15,6 +15,7 @@ from lightning.pytorch.loops.fit_loop import RestartStage
 from torch import Tensor
 
 from lightning_coll.engines.data.position import AFTER, BEFORE, WITHIN, Position
+from lightning_coll.strategy.internals.module_hooks import around_module_hooks
 from lightning_coll.strategy.internals.training_loop import batches_begun, data_epoch, epoch_is_whole
 from lightning_coll.strategy.patches import Patches
 
@@ -66,7 +67,7 @@ class LoopFollower:
         patches.wrap(epoch.val_loop, "_on_evaluation_end", self._end_validation)
         patches.wrap(epoch, "run", self._run_batches)
         patches.wrap(fit, "on_advance_end", self._end_epoch)
-        patches.wrap(trainer.profiler, "profile", self._on_hook)  # type: ignore[attr-defined]
+        around_module_hooks(trainer, patches, ".on_train_epoch_end", before=self._before_end_hook)
 
     @property
     def _at(self) -> Position:
@@ -212,12 +213,10 @@ class LoopFollower:
         if self._at.stage == AFTER:
             self._listener.position = self._at.next_epoch()
 
-    def _on_hook(self, original: Callable[[str], Any], action_name: str) -> Any:
+    def _before_end_hook(self) -> None:
         # Plain callbacks come before the module here. If one of them saves, the resumed run owes the module its hook.
-        is_end = action_name.startswith("[LightningModule]") and action_name.endswith(".on_train_epoch_end")
-        if is_end and self._at.last:
+        if self._at.last:
             self._move(stage=AFTER)
-        return original(action_name)
 
 
 def fit_loop_state(checkpoint: dict[str, Any]) -> dict[str, Any] | None:

@@ -1,16 +1,14 @@
 """The places in Lightning's loops that every rank reaches, whatever it logs and whichever callbacks it has."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_coll.strategy.internals.evaluation_loops import evaluation_loops
+from lightning_coll.strategy.internals.module_hooks import Action, around_module_hooks
 from lightning_coll.strategy.patches import Patches
-
-Action = Callable[[], None]
 
 
 def after_training_step(trainer: Trainer, patches: Patches, action: Action) -> None:
@@ -40,25 +38,8 @@ def around_epoch_hooks(trainer: Trainer, patches: Patches, at_start: Action, at_
 
     The module's own hook thus sees what callbacks logged, and ``ModelCheckpoint`` what the module logged.
     """
-
-    @contextmanager
-    def around(hook: AbstractContextManager[Any], before: Action | None, after: Action) -> Iterator[Any]:
-        if before is not None:
-            before()
-        with hook as name:
-            yield name
-        after()
-
-    def profile(original: Callable[[str], Any], action_name: str) -> Any:
-        # The profiler is the one object that is told of each call to the module; the module itself stays untouched.
-        if action_name.startswith("[LightningModule]"):
-            if action_name.endswith("_epoch_end"):
-                return around(original(action_name), at_end, at_end)
-            if action_name.endswith("_epoch_start"):
-                return around(original(action_name), None, at_start)
-        return original(action_name)
-
-    patches.wrap(trainer.profiler, "profile", profile)  # type: ignore[attr-defined]
+    around_module_hooks(trainer, patches, "_epoch_start", after=at_start)
+    around_module_hooks(trainer, patches, "_epoch_end", before=at_end, after=at_end)
     _before(patches, trainer.fit_loop, "on_advance_end", at_end)
     _before(patches, trainer._logger_connector, "on_epoch_end", at_end)
     for loop in evaluation_loops(trainer):

@@ -1,8 +1,7 @@
 """Where the fit loop gets its batches, and the points in it at which random streams begin."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,6 +11,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils._pytree import tree_unflatten
 
 from lightning_coll.engines.data.feed import Feed
+from lightning_coll.strategy.internals.module_hooks import around_module_hooks
 from lightning_coll.strategy.patches import Patches
 
 
@@ -120,7 +120,7 @@ def mark_streams(trainer: Trainer, patches: Patches, begin: Callable[[str], None
     patches.wrap(loop, "setup_data", after_setup_data)
     patches.wrap(loop, "on_advance_end", before("epoch end"))
     patches.wrap(loop.epoch_loop, "_on_after_fetch", before("batch"))
-    patches.wrap(loop.epoch_loop, "on_advance_end", before("validation"))
+    patches.wrap(loop.epoch_loop.val_loop, "run", before("validation"))
     patches.wrap(trainer.precision_plugin, "_after_closure", before("update"))
 
 
@@ -144,21 +144,14 @@ def save_after_the_module(trainer: Trainer, patches: Patches) -> None:
     def put_off(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         waiting.append(partial(original, *args, **kwargs))
 
-    @contextmanager
-    def then_save(hook: AbstractContextManager[Any]) -> Iterator[Any]:
-        with hook as name:
-            yield name
+    def save() -> None:
         while waiting:
             waiting.pop(0)()
-
-    def profile(original: Callable[[str], Any], action_name: str) -> Any:
-        is_end = action_name.startswith("[LightningModule]") and action_name.endswith(".on_train_batch_end")
-        return then_save(original(action_name)) if is_end else original(action_name)
 
     if is_overridden("on_train_batch_end", trainer.lightning_module):
         for callback in trainer.checkpoint_callbacks:
             patches.wrap(callback, "on_train_batch_end", put_off)
-        patches.wrap(trainer.profiler, "profile", profile)  # type: ignore[attr-defined]
+        around_module_hooks(trainer, patches, ".on_train_batch_end", after=save)
 
 
 def set_epoch_length(trainer: Trainer, length: int | None, unit: int) -> None:

@@ -42,6 +42,7 @@ class TrainingData(Part):
         self.epoch_is_over = False
         """Set for a resumed epoch of which only the validation and the end hooks are left."""
         self._alike = False
+        self._rank, self._world = 0, 1  # the strategy reads them from the environment each time
         self._sources: list[Source] | None = None
         self._said: set[str] = set()
         self._restore_generators: Callable[[], None] | None = None
@@ -49,11 +50,15 @@ class TrainingData(Part):
     @property
     def micro_batch_index(self) -> int:
         """The place of this rank's present batch among the epoch's batches of all ranks."""
-        return max(lightning.batches_begun(self.trainer) - 1, 0) * self.strategy.world_size + self.strategy.global_rank
+        return self._index_of(max(lightning.batches_begun(self.trainer) - 1, 0))
+
+    def _index_of(self, batch: int) -> int:
+        return batch * self._world + self._rank
 
     @override
     def after_process_group(self) -> None:
         trainer, patches = self.trainer, self.strategy.patches
+        self._rank, self._world = self.strategy.global_rank, self.strategy.world_size
         if trainer.state.fn != TrainerFn.FITTING:
             return
         self.feed, self.resumed, self.epoch_is_over, self._said = None, False, False, set()
@@ -130,7 +135,7 @@ class TrainingData(Part):
         if name == "update":
             seed_all(self.seed, name, 0, trainer.global_step)
         elif name in ("batch", "validation"):
-            seed_all(self.seed, name, epoch, self._plan(epoch).index(lightning.batches_begun(trainer)))
+            seed_all(self.seed, name, epoch, self._index_of(lightning.batches_begun(trainer)))
         else:
             seed_all(self.seed, name, epoch)
 
