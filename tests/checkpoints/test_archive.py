@@ -100,6 +100,17 @@ def test_a_killed_writer_harms_nothing_and_only_its_leftover_is_removed():
     assert names("run") == ["a.ckpt", "b.ckpt"]
 
 
+def test_containers_that_share_a_host_name_and_a_pid_do_not_share_a_temporary_file(monkeypatch):
+    def fill(file):
+        file.write(b"first")
+        with monkeypatch.context() as container:
+            container.setattr(storage, "pid_namespace", lambda: "another")
+            storage.write_file("b.ckpt", lambda other: other.write(b"second"))
+
+    storage.write_file("a.ckpt", fill)
+    assert [Path(name).read_bytes() for name in names(".")] == [b"first", b"second"]
+
+
 def test_another_hosts_leftover_goes_once_it_is_old():
     young, old, foreign = Path(".coll-00000000-1.tmp"), Path(".coll-00000000-2.tmp"), Path(".other.tmp")
     for path in (young, old, foreign):

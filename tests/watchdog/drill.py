@@ -59,7 +59,7 @@ def hurry(**timing):
 def separate_hosts():
     """Inside a rank: no rank can see another's process."""
     name = f"host of {os.getpid()}"
-    processes._namespace = lambda: name
+    processes.pid_namespace = lambda: name
 
 
 def fit(fault=None, strategy=None, timing=None, apart=False, dataset=None, workers=0, **options):

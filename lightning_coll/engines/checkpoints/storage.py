@@ -16,6 +16,8 @@ from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
+from lightning_coll.local.pid_namespace import pid_namespace
+
 ABANDONED_S = 1800.0
 """A temporary file whose writer cannot be asked about is stale once it has been untouched for this long."""
 
@@ -153,4 +155,5 @@ def _is_other_process(pid: int) -> bool:
 
 
 def _host() -> str:
-    return f"{zlib.crc32(socket.gethostname().encode()):08x}"
+    name = f"{socket.gethostname()} {pid_namespace()}"
+    return f"{zlib.crc32(name.encode()):08x}"

@@ -9,11 +9,11 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from lightning_coll.engines.watchdog.timing import TIMING, Attempt
+from lightning_coll.local.pid_namespace import pid_namespace
 
 EXIT_CODE = 1
 _SHOW_STACK = getattr(signal, "SIGRTMIN", 0) and signal.SIGRTMIN + 7
@@ -33,12 +33,12 @@ class Process(NamedTuple):
 
     @classmethod
     def this(cls) -> "Process":
-        born = _born(os.getpid()) if _namespace() else None
-        return cls(socket.gethostname(), os.getpid(), _namespace(), born, _signal_is_free())
+        born = _born(os.getpid()) if pid_namespace() else None
+        return cls(socket.gethostname(), os.getpid(), pid_namespace(), born, _signal_is_free())
 
     def is_visible(self) -> bool:
         """Whether it runs on this host, and under the same numbering of processes as the caller."""
-        return bool(self.born) and self.namespace == _namespace() is not None
+        return bool(self.born) and self.namespace == pid_namespace() is not None
 
     def alive_here(self) -> bool:
         """False also where that cannot be told."""
@@ -115,14 +115,6 @@ def exit_now(show_workers: bool) -> NoReturn:
 
 def _signal_is_free() -> bool:
     return bool(_SHOW_STACK) and signal.getsignal(_SHOW_STACK) == signal.SIG_DFL
-
-
-@cache
-def _namespace() -> str | None:
-    with suppress(OSError):
-        if os.readlink("/proc/self") == str(os.getpid()):  # else /proc belongs to another namespace
-            return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
-    return None
 
 
 def _born(pid: int) -> str | None:
