@@ -83,6 +83,25 @@ def test_nan_counts_anywhere_and_infinity_in_parameters():
     assert find_non_finite(module) == {("1.running_mean", "NaN"), ("0.bias", "infinity")}
 
 
+class Quantised(torch.Tensor):
+    """As the 4-bit weights of QLoRA: a float by its dtype, with only the few operations that a layer needs."""
+
+    @classmethod
+    def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
+        if operation is torch.ops.aten.detach.default:
+            return cls._make_wrapper_subclass(cls, args[0].shape)
+        raise NotImplementedError(operation)
+
+
+def test_what_is_not_saved_or_is_frozen_and_quantised_cannot_prevent_a_save():
+    module = nn.Sequential(nn.Linear(2, 2))
+    module[0].register_buffer("scratch", torch.full((2,), torch.nan), persistent=False)
+    module[0].base = nn.Parameter(Quantised._make_wrapper_subclass(Quantised, (2,)), requires_grad=False)
+    assert find_non_finite(module) == set()
+    module.register_buffer("scratch", module[0].scratch)
+    assert find_non_finite(module) == {("scratch", "NaN")}
+
+
 def test_a_swap_through_data_is_noticed_and_so_is_its_undoing():
     module = nn.Linear(4, 4)
     mark, saved = WeightMark(module), module.weight.data.clone()

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +13,8 @@ def find_non_finite(module: nn.Module) -> set[tuple[str, str]]:
     """Pairs of a name and ``"NaN"`` or ``"infinity"``. Buffers may hold infinity: masks and running extremes do."""
     extremes: dict[torch.device, dict[str, Tensor]] = defaultdict(dict)
     parameters = dict(module.named_parameters())
-    for name, tensor in (*parameters.items(), *module.named_buffers()):
-        if nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.layout is not torch.strided or not tensor.numel():
+    for name, tensor in (*parameters.items(), *_saved_buffers(module)):
+        if not _can_be_checked(tensor):
             continue
         values = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
         if values.is_floating_point():
@@ -28,6 +29,21 @@ def find_non_finite(module: nn.Module) -> set[tuple[str, str]]:
             elif name in parameters and (math.isinf(least) or math.isinf(most)):
                 found.add((name, "infinity"))
     return found
+
+
+def _saved_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """``state_dict`` would tell too, but it runs the user's hooks."""
+    for prefix, owner in module.named_modules():
+        for name, buffer in owner.named_buffers(prefix, recurse=False):
+            if name.rpartition(".")[2] not in owner._non_persistent_buffers_set:
+                yield name, buffer
+
+
+def _can_be_checked(tensor: Tensor) -> bool:
+    """Frozen, quantised weights are subclasses that implement few operations."""
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.layout is not torch.strided or not tensor.numel():
+        return False
+    return tensor.requires_grad or type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 class WeightMark:
