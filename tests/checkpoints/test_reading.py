@@ -91,6 +91,8 @@ def restarts():
         logged = fit(saver(None), logger=CSVLogger("logs"), max_steps=steps, ckpt_path="last")
     assert logged.ckpt_path.endswith("version_1/checkpoints/step=4.ckpt")
     fit(saver(), max_steps=7, ckpt_path="run/step=6.ckpt")
+    above = saver(".", filename="{step}-{val/loss:.1f}", auto_insert_metric_name=False, save_top_k=0)
+    assert fit(above, max_steps=1, ckpt_path="last").ckpt_path is None, "a metric's slash makes no folder"
 
 
 def test_restarts_find_their_files_and_do_not_pile_them_up():

@@ -151,5 +151,6 @@ class CheckpointBase(ModelCheckpoint):
         folders = [str(self._ModelCheckpoint__resolve_ckpt_dir(trainer))]  # type: ignore[attr-defined]
         if self._earlier_versions is not None:
             folders += glob.glob(os.path.join(glob.escape(self._earlier_versions), "version_*", "checkpoints"))
-        depth = 1 + (self.filename or "").count("/")
+        name = self._format_checkpoint_name(self.filename, {}, auto_insert_metric_name=self.auto_insert_metric_name)
+        depth = 1 + name.count("/")
         return {path for folder in folders for path in list_files(folder, self.FILE_EXTENSION, depth)}
