@@ -6,9 +6,12 @@ import time
 from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
+from lightning_coll.callbacks import RankZeroCheckpoint
+from lightning_coll.engines.checkpoints import archive
 from tests.watchdog.drill import STRIKE, Ending, fit, line_of, side_by_side, strike
 
 
@@ -68,6 +71,23 @@ def test_save_on_exception_calls_no_collective_and_leaves_a_checkpoint(culprit, 
     assert f"Rank {culprit} failed with ValueError" in ending.report()
     (file,) = Path("saved").glob("*.ckpt")
     assert torch.load(file, weights_only=True)["global_step"] == 2
+
+
+@side_by_side([{"save_on_exception": True}], [{"every_n_train_steps": 2}])
+def test_when_all_ranks_raise_none_exits_before_rank_zero_has_written(options):
+    def fail(module):
+        raise ValueError("on all ranks")
+
+    def run():
+        save = archive.save
+        archive.save = lambda *args: time.sleep(3.5) or save(*args)
+        with pytest.raises(ValueError, match="on all ranks"):
+            fit(fail, timing={"linger_s": 1.5, "settle_s": 0.1}, callbacks=[RankZeroCheckpoint("saved", **options)])
+        return len(list(Path("saved").glob("*.ckpt")))
+
+    ending = Ending(2, run)
+    ending.assert_healthy()
+    assert ending.values == [1, 1]
 
 
 @side_by_side([SystemExit(0)], [RuntimeError("Connection reset by peer")])

@@ -13,8 +13,10 @@ from pathlib import Path
 import lightning.pytorch as pl
 import pytest
 import torch
+from lightning.pytorch.plugins import TorchCheckpointIO
 
 from lightning_coll import CollStrategy, ConfigError
+from lightning_coll.callbacks import RankZeroCheckpoint
 from lightning_coll.engines.watchdog.link import current_link
 from lightning_coll.engines.watchdog.long_work import set_backend_timeouts
 from lightning_coll.engines.watchdog.processes import wait_until
@@ -136,6 +138,29 @@ def a_slow_compile_checkpoint_or_announced_work_raises_no_alarm():
     assert Path("slow.ckpt").exists()
 
 
+def a_slow_plugin_raises_no_alarm_in_the_background_or_in_the_search_for_last():
+    module = Scripted()
+
+    class SlowIO(TorchCheckpointIO):
+        def save_checkpoint(self, *args, **kwargs):
+            Slow.dawdle(module)
+            super().save_checkpoint(*args, **kwargs)
+
+        def load_checkpoint(self, path, weights_only=None):
+            Slow.dawdle(module)
+            return super().load_checkpoint(path, weights_only=weights_only)
+
+    def run():
+        hurry()
+        for _ in range(2):
+            saver = RankZeroCheckpoint("saved", every_n_train_steps=2)
+            trainer = make_trainer({"checkpoint_io": SlowIO()}, callbacks=[saver], max_steps=2)
+            trainer.fit(module, loader(), ckpt_path="last")
+        assert trainer.ckpt_path
+
+    Ending(2, run).assert_healthy()
+
+
 @side_by_side([600], [0])
 def test_long_work_between_two_runs_is_heard_of(seconds):
     def run():
@@ -175,6 +200,7 @@ def a_job_that_was_suspended_as_a_whole_goes_on():
 
 @side_by_side(
     [a_slow_compile_checkpoint_or_announced_work_raises_no_alarm],
+    [a_slow_plugin_raises_no_alarm_in_the_background_or_in_the_search_for_last],
     [the_backends_own_timeout_does_not_cut_long_work_short],
     [a_job_that_was_suspended_as_a_whole_goes_on],
 )

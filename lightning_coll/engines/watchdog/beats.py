@@ -52,6 +52,8 @@ class Beat(_Message):
     """Time since it made progress, less the time that it may still take for long work."""
     still_s: float = 0.0
     """Time since its stack last changed."""
+    writing: bool = False
+    """It makes no progress, and one of its threads is at work on a checkpoint."""
     ended: str = ""
     """Ranks on its host whose processes have ended."""
     error: str = ""

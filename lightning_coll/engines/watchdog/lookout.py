@@ -51,6 +51,10 @@ class Lookout:
         beat = self._beats[0]
         return beat.run > self._run or (beat.run == self._run and beat.state == State.OUTSIDE)
 
+    @property
+    def rank_zero_writes(self) -> bool:
+        return self._beats[0].writing and self._quiet_s[0] < TIMING.silent_s
+
     def look(self, beat: Beat, elapsed_s: float, wait_s: float) -> Scene | None:
         """Post ``beat``. Return the scene if it is for this rank to judge."""
         for rank in self._quiet_s:

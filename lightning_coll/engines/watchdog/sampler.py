@@ -47,10 +47,12 @@ class Sampler:
         self._still_s = self._still_s + elapsed_s if spot == self._spot and elapsed_s else 0.0
         self._spot = spot
         self._waited_s += elapsed_s if call else 0.0
+        writing = bool(elapsed_s) and stacks.writing_checkpoint()  # the training thread may be waiting for that
+        known_slow = writing or activity in stacks.KNOWN_SLOW
 
         if spare_s > 0:
             self._idle_s = 0.0
-        elif elapsed_s and call is None and self._excused_s < TIMING.patience_s and _known_slow(activity):
+        elif elapsed_s and call is None and self._excused_s < TIMING.patience_s and known_slow:
             self._excused_s += elapsed_s
             spare_s = TIMING.patience_s - self._excused_s
         else:
@@ -69,6 +71,7 @@ class Sampler:
             waited_s=round(self._waited_s, 2),
             idle_s=round(self._idle_s - max(spare_s, 0.0), 2),
             still_s=round(self._still_s, 2),
+            writing=writing,
         )
         return self.beat
 
@@ -108,8 +111,3 @@ class Sampler:
             if modules and modules[-1] != "threading":
                 return call
         return None
-
-
-def _known_slow(activity: str) -> bool:
-    """The training thread may also be waiting for a checkpoint that another thread writes."""
-    return activity in stacks.KNOWN_SLOW or stacks.writing_checkpoint()

@@ -108,7 +108,9 @@ class Watchdog:
             if self.ended_job or self._may_leave(lingered_s):
                 break
             time.sleep(pause_s)
-            lingered_s += time.monotonic() - now
+            # If this rank exits with an error, a launcher kills rank 0, and with it the checkpoint that it is writing.
+            if not (self._beat.state == State.FAILED and self._lookout.rank_zero_writes):
+                lingered_s += time.monotonic() - now
             pause_s = min(1.5 * pause_s, TIMING.beat_s / 2)
         if not self.ended_job:
             self._lookout.release()
