@@ -16,6 +16,9 @@ from lightning_coll.comm.calls import Turn, take_turn, waiting
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
+_SMALL_BYTES = 2**18  # below this, gloo's all-reduce spends longer on its hand-overs than on the data
+_TAG = 0x636F6C6C  # apart from a user's own sends
+
 Allocate = Callable[[int, torch.dtype], Tensor]
 
 
@@ -65,6 +68,13 @@ class Wire:
         """Reduce ``flat`` in place."""
         return self._start(label, flat, 2, lambda: [dist.all_reduce(flat, op, self.process_group, async_op=True)])
 
+    def sum(self, flat: Tensor, label: str) -> Transfer:
+        """As ``all_reduce``, but the adding may be left to ``wait``."""
+        if self.size != 2 or not self._is_direct(flat) or flat.nbytes > _SMALL_BYTES:
+            return self.all_reduce(flat, label)
+        theirs = torch.empty_like(flat)
+        return self._start(label, flat, 2, lambda: self._swap([flat] * 2, [theirs] * 2)).then(lambda: flat.add_(theirs))
+
     def broadcast(self, flat: Tensor, root: int, label: str) -> Transfer:
         """Overwrite ``flat`` with that of ``root``, a rank within the group."""
         return self._start(label, flat, 1, lambda: [self._broadcast(flat, root)])
@@ -72,6 +82,8 @@ class Wire:
     def all_gather(self, flat: Tensor, label: str) -> Transfer:
         """Fill ``flat`` in place: each rank brings the slice at its own rank, of ``size`` equal ones."""
         slices = flat.view(self.size, flat.numel() // self.size)
+        if self._is_direct(flat):
+            return self._start(label, flat, 1, lambda: self._swap([slices[self.rank]] * self.size, slices))
         if self.is_gloo:  # its all-gather copies through temporaries and takes three times as long
             return self._start(label, flat, 1, lambda: [self._broadcast(slices[i], i) for i in range(self.size)])
         return self._start(label, flat, 1, lambda: [_all_gather(flat, slices[self.rank], self.process_group, True)])
@@ -97,25 +109,30 @@ class Wire:
     def trade_slices(self, flat: Tensor, label: str, allocate: Allocate) -> tuple[Transfer, list[Tensor]]:
         """Fetch this rank's slice of every rank's ``flat``, with no arithmetic. The slices are in rank order."""
         slices = flat.view(self.size, -1)
-        if self.size > 1 and (flat.is_cuda or not self.is_gloo):
+        if self.size > 1 and not self._is_direct(flat):
             received = allocate(flat.numel(), flat.dtype)
             return self.all_to_all(received, flat, label), list(received.view_as(slices))
         # gloo's all-to-all would also copy the slice that stays here.
         parts = list(allocate(flat.numel() - slices.shape[1], flat.dtype).view(-1, slices.shape[1]))
         parts.insert(self.rank, slices[self.rank])
-        peers = [(self.rank + step) % self.size for step in range(1, self.size)]
-
-        def launch() -> list[Any]:
-            receives = [dist.irecv(parts[peer], self.ranks[peer], self.process_group) for peer in peers]
-            return receives + [dist.isend(slices[peer], self.ranks[peer], self.process_group) for peer in peers]
-
-        return self._start(label, flat, 1, launch), parts
+        return self._start(label, flat, 1, lambda: self._swap(slices, parts)), parts
 
     def sum_slices(self, flat: Tensor, label: str, allocate: Allocate) -> tuple[Transfer, list[Tensor]]:
         """As ``trade_slices``, but the backend may add some or all of the slices on the way. Spoils ``flat``."""
         if self.is_gloo:
             return self.trade_slices(flat, label, allocate)
         return self.reduce_scatter(flat, label), [flat.view(self.size, -1)[self.rank]]
+
+    def _is_direct(self, flat: Tensor) -> bool:
+        """gloo's send and receive copy nothing and keep a link busy both ways, which most of its collectives do not."""
+        return self.is_gloo and flat.is_cpu
+
+    def _swap(self, outgoing: Any, incoming: Any) -> list[Any]:
+        """Send ``outgoing[peer]`` to each peer, and receive ``incoming[peer]``."""
+        group, peers = self.process_group, [(self.rank + step) % self.size for step in range(1, self.size)]
+        assert group is not None
+        receives = [group.recv([incoming[peer]], peer, _TAG) for peer in peers]
+        return receives + [group.send([outgoing[peer]], peer, _TAG) for peer in peers]
 
     def _broadcast(self, flat: Tensor, root: int) -> Any:
         return dist.broadcast(flat, self.ranks[root], self.process_group, async_op=True)

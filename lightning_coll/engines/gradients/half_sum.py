@@ -41,6 +41,8 @@ class Float16:
 class HalfSum(Sum):
     """Slices travel rounded, with no arithmetic on the way; their owner adds them in at least 32 bits."""
 
+    is_relayed = True
+
     def __init__(self, wire: Wire, name: str) -> None:
         super().__init__(wire)
         self._codec = BFloat16() if name == "bf16" else Float16()

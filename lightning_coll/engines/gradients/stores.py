@@ -71,6 +71,8 @@ class WholeStore(Store):
         flat, views = self.buffer(bucket)
         self.missing[bucket] = bucket.pack(flat, views, self.summation.scale)
         self._exchanges.append(Exchange(self.summation.all_reduce(bucket, flat)))
+        if self.summation.is_relayed and len(self._exchanges) > 1:  # or all second transfers would wait for backward
+            self._exchanges[-2].advance()
 
     def drain(self) -> None:
         exchanges, self._exchanges = self._exchanges, []

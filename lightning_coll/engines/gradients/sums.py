@@ -38,6 +38,9 @@ def finish_all(exchanges: Iterable[Exchange]) -> None:
 class Sum:
     """The backend's own sum, in whichever order it likes."""
 
+    is_relayed = False
+    """Whether ``all_reduce`` takes several transfers, each of which starts only when the last has been waited for."""
+
     def __init__(self, wire: Wire) -> None:
         self.wire = wire
         self.scale = 1 / wire.size
@@ -45,7 +48,7 @@ class Sum:
 
     def all_reduce(self, bucket: Bucket, flat: Tensor) -> Steps:
         """Replace ``flat`` with its sum."""
-        yield self.wire.all_reduce(real(flat), bucket.label)
+        yield self.wire.sum(real(flat), bucket.label)
 
     def reduce_scatter(self, bucket: Bucket, flat: Tensor, shard: Tensor, fresh: bool, allocate: Allocate) -> Steps:
         """Add this rank's slice of the sum to ``shard``, or overwrite it if ``fresh``. Spoils ``flat``."""
