@@ -13,14 +13,17 @@ def round_up(count: int, multiple: int = ALIGNMENT) -> int:
 
 
 def split(sizes: Sequence[int], capacity: int, first_capacity: int | None = None) -> list[range]:
-    """Cut ``sizes`` into runs that fit ``capacity``. A larger tensor gets a run of its own."""
+    """Cut ``sizes`` into runs that fit ``capacity``. A larger tensor gets a run of its own.
+
+    Given a ``first_capacity``, the limit starts there and doubles from run to run.
+    """
     runs: list[range] = []
     start = used = 0
+    limit = min(first_capacity or capacity, capacity)
     for index, size in enumerate(sizes):
-        limit = capacity if runs or first_capacity is None else first_capacity
         if index > start and used + round_up(size) > limit:
             runs.append(range(start, index))
-            start, used = index, 0
+            start, used, limit = index, 0, min(2 * limit, capacity)
         used += round_up(size)
     return [*runs, range(start, len(sizes))] if sizes else []
 

@@ -43,8 +43,8 @@ def test_runs_are_in_order_and_as_full_as_they_may_be(seed):
         first = generator.randint(1, capacity)
         runs = split(sizes, capacity, first)
         assert [i for run in runs for i in run] == list(range(len(sizes)))
-        for run in runs:
-            used, limit = sum(round_up(sizes[i]) for i in run), capacity if run.start else first
+        for number, run in enumerate(runs):
+            used, limit = sum(round_up(sizes[i]) for i in run), min(first * 2**number, capacity)
             assert used <= limit or len(run) == 1
             assert run.stop == len(sizes) or used + round_up(sizes[run.stop]) > limit
 
