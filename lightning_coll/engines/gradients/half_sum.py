@@ -7,6 +7,8 @@ from lightning_coll.comm.backend import Allocate, Transfer, Wire
 from lightning_coll.engines.gradients.buckets import Bucket, real
 from lightning_coll.engines.gradients.sums import Steps, Sum
 
+_CHUNK = 2**17
+
 
 class BFloat16:
     """Has float32's range, so a cast is enough."""
@@ -50,22 +52,30 @@ class HalfSum(Sum):
     def all_reduce(self, bucket: Bucket, flat: Tensor) -> Steps:
         rows = self._rows(flat)
         own = bucket.shard_of(flat)
-        yield from self.reduce_scatter(bucket, flat, own, True, lambda size, dtype: flat.new_empty(size, dtype=dtype))
         coded = self._buffer(rows)
+        yield from self._sum_slices(
+            bucket, rows, coded, own, True, lambda size, dtype: flat.new_empty(size, dtype=dtype)
+        )
         self._codec.encode(rows[self.wire.rank], coded[self.wire.rank])
         yield self.wire.all_gather(coded.view(-1), bucket.label)
         rows.copy_(self._codec.decode(coded))  # the owner too takes the rounded sum, or replicas would part
 
     def reduce_scatter(self, bucket: Bucket, flat: Tensor, shard: Tensor, fresh: bool, allocate: Allocate) -> Steps:
-        rows, rank = self._rows(flat), self.wire.rank
+        rows = self._rows(flat)
         coded = allocate(self._coded_size(rows), self._codec.dtype).view(len(rows), -1)
+        return self._sum_slices(bucket, rows, coded, shard, fresh, allocate)
+
+    def _sum_slices(
+        self, bucket: Bucket, rows: Tensor, coded: Tensor, shard: Tensor, fresh: bool, allocate: Allocate
+    ) -> Steps:
+        rank = self.wire.rank
         for others in (slice(0, rank), slice(rank + 1, None)):
             self._codec.encode(rows[others], coded[others])
         transfer, parts = self.wire.trade_slices(coded.view(-1), bucket.label, allocate)
         yield transfer
         total = rows[rank].to(torch.promote_types(rows.dtype, torch.float32))
         for part in parts[:rank] + parts[rank + 1 :]:
-            total.add_(self._codec.decode(part))
+            _add(total, self._codec.decode(part))
         (real(shard).copy_ if fresh else real(shard).add_)(total)
 
     def share_update(self, bucket: Bucket, weights: Tensor) -> Steps:
@@ -81,7 +91,7 @@ class HalfSum(Sum):
         rows[rank].copy_(before)
         del before
         yield self.wire.all_gather(coded.view(-1), f"weights of {bucket.label}")
-        rows.add_(self._codec.decode(coded))
+        _add(rows, self._codec.decode(coded))
 
     def _rows(self, flat: Tensor) -> Tensor:
         return real(flat).view(self.wire.size, -1)
@@ -91,3 +101,10 @@ class HalfSum(Sum):
 
     def _buffer(self, rows: Tensor) -> Tensor:
         return rows.new_empty(self._coded_size(rows), dtype=self._codec.dtype).view(len(rows), -1)
+
+
+def _add(total: Tensor, part: Tensor) -> None:
+    # On a CPU, adding another dtype first converts all of it. In chunks, that copy stays in the cache.
+    size = _CHUNK if total.is_cpu else max(total.shape[-1], 1)
+    for piece, addend in zip(total.split(size, -1), part.split(size, -1), strict=True):
+        piece.add_(addend)
