@@ -25,7 +25,13 @@ def killing(victim, others_busy):
 
 
 @side_by_side(
-    (1, True, False), (1, False, False), (1, False, True), (0, True, False), (0, True, True), (0, False, True)
+    (1, True, False),
+    (1, False, False),
+    (1, False, True),
+    (0, True, False),
+    (0, True, True),
+    (0, False, True),
+    (2, True, True),
 )
 def test_the_others_name_a_killed_rank_and_exit(victim, others_busy, apart):
     workers = int(others_busy and not apart)

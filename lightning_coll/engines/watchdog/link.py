@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 
+import torch
 import torch.distributed as dist
 
 from lightning_coll.comm import calls
@@ -14,6 +15,8 @@ from lightning_coll.comm.control import ControlChannel
 from lightning_coll.engines.watchdog.beats import Beat, pack_ranks
 from lightning_coll.engines.watchdog.board import Board
 from lightning_coll.engines.watchdog.processes import Process
+
+_PROBE_TAG = 2  # nobody ever sends it
 
 _links: list["Link"] = []
 """The last is current. Those before it were inherited through a fork, and are not this process's to close."""
@@ -34,6 +37,8 @@ class Link:
         self.world = weakref.ref(world)
         self.pid = os.getpid()
         self.rank, self.size = world.rank(), world.size()
+        self._control = control
+        self._probes: list[dist.Work] = []
         self.runs = 0
         self.last_beat: Beat | None = None
         self.beat_now: Callable[[], None] | None = None
@@ -55,6 +60,16 @@ class Link:
         ]
         """The other ranks whose processes this one can see."""
         _links[:] = [*(link for link in _links if link.pid != self.pid), self]
+
+    def has_hung_up(self, rank: int) -> bool:
+        """Whether ``rank``'s connection is closed: it has died, and is not merely frozen or cut off. Never waits."""
+        group = self._control.process_group
+        try:
+            if group is not None:
+                self._probes.append(group.recv([torch.zeros(1, device="cpu")], rank, _PROBE_TAG))
+        except RuntimeError as error:
+            return calls.is_lost_peer(error)
+        return False
 
     def stamp(self, beat: Beat) -> Beat:
         """Number ``beat`` as this rank's next, and add which neighbours have ended."""

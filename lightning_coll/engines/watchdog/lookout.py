@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 _BEATS_READ_PER_BEAT = 256
 """Reading holds the GIL, so the judge of a larger job reads everyone's beats less often."""
+_PROBES_PER_BEAT = 8
 
 
 class Lookout:
@@ -134,6 +135,9 @@ class Lookout:
     def _scene(self, beats: dict[int, Beat]) -> Scene:
         link = self._link
         ended: set[int] = set().union(*map(unpack_ranks, {beat.ended for beat in beats.values()}))
+        # A rank that is alone on its host has no neighbour to see it end.
+        quiet = [r for r in beats if beats[r].state == State.RUNNING and self._quiet_s.get(r, 0) >= TIMING.confirm_s]
+        ended.update(r for r in quiet[:_PROBES_PER_BEAT] if r not in (0, link.rank, *ended) and link.has_hung_up(r))
         if self.store_lost and link.rank != 0:
             if 0 not in link.neighbours:
                 ended.add(0)
