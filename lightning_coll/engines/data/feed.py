@@ -135,7 +135,11 @@ class Feed:
         own = min(lengths) if self._mode == "min_size" else max(lengths)
         unsure = not all(source.length_is_sure for source in self.sources)
         unsure |= self._mode == "max_size_cycle" and 0 in lengths
-        most, negated_least, any_unsure = self._control.vote("the training data's length", [own, -own, unsure])
+        mark = sum(source.order.mark() for source in self.sources if isinstance(source, DealtLoader)) % 2**61
+        votes = self._control.vote("the training data's length", [own, -own, unsure, mark, -mark])
+        most, negated_least, any_unsure, highest_mark, negated_lowest_mark = votes
+        if highest_mark != -negated_lowest_mark:
+            self._report_unlike_orders()
         least = -negated_least
         self.length, self._sure = None if least == _ENDLESS else least, not any_unsure
         if most != least:
@@ -155,6 +159,16 @@ class Feed:
             return self._limit if length is None else min(length, self._limit)
         unit = plan.whole_steps // plan.world if plan.whole_steps else 1
         return _ENDLESS if length is None else int(length // unit * self._limit) * unit
+
+    def _report_unlike_orders(self) -> None:
+        problem = (
+            "The training sampler drew another order on some ranks, so an epoch repeats some samples and leaves out "
+            "others. Seed its own generator alike on every rank, or draw from the global ones. If it shards by "
+            "itself, pass use_distributed_sampler=False to the Trainer."
+        )
+        if self.sources[0].plan.whole_steps:
+            raise ConfigError(f"deterministic='invariant' needs one order of samples. {problem}")
+        self._say(problem)
 
     def _report_cut(self) -> None:
         dealt = [source for source in self.sources if isinstance(source, DealtLoader)]

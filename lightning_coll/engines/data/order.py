@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.utils.data import DistributedSampler
 from lightning_coll.engines.data.long_draw import LongDraw
 from lightning_coll.engines.data.streams import chosen_seed, generators_kept, keys, seed_all
 
+_MARKED = 256
 _OVERRUN = 4
 """A sampler's length may be a guess. One that runs to this many times its length is taken to have no end."""
 
@@ -73,6 +75,12 @@ class Order:
         size = -(-len(tail) // plan.world)
         tail += self._samples(0, plan.world) * plan.world  # repeated, for datasets smaller than the world
         return tail[plan.rank * size : (plan.rank + 1) * size]
+
+    def mark(self) -> int:
+        """A hash of the first indices, if a sampler of the user's drew them. Ours are equal on all ranks by design."""
+        head = self._items[:_MARKED] if isinstance(self._items, list) else []
+        indices = [index for item in head for index in (item if isinstance(item, list) else [item])]
+        return hash(tuple(int(index) for index in indices if isinstance(index, Integral))) % 2**61
 
     def describe_cut(self, plan: Plan) -> str | None:
         """What an epoch of whole steps leaves out, if anything."""
