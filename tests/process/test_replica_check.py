@@ -51,7 +51,7 @@ def test_every_mode_passes_when_healthy_and_names_the_odd_rank(backend):
         return {
             name: (
                 verdict(mode, steps=4),
-                verdict(mode, flip_a_bit, [1], step=4),
+                verdict(mode, flip_a_bit, [1], step=6 if name == "local_sgd" else 4),  # an average would mend it
                 verdict(mode, halve_the_rate, [0], step=1),
             )
             for name, mode in MODES.items()
