@@ -3,6 +3,10 @@ import os
 # Ranks are forked from this process: it must start neither a thread pool nor CUDA.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+# Even a backward pass on the CPU would start it. A process that `with_gpus` has started finds the variable set.
+if "TESTS_GIVEN_GPUS" not in os.environ:
+    os.environ["TESTS_GIVEN_GPUS"] = os.environ.get("CUDA_VISIBLE_DEVICES", "all")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import lightning.pytorch  # noqa: F401
 import pytest

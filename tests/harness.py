@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import functools
 import importlib
 import os
 import pickle
@@ -15,6 +16,7 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
+import cloudpickle
 import lightning.pytorch as pl
 import torch
 
@@ -44,6 +46,39 @@ def launch(function, world, *args, backend="gloo", timeout=180):
 
     No process group exists yet when the function starts.
     """
+    start = launch_afresh if backend == "nccl" else _fork_ranks
+    return start(function, world, args, backend, timeout)
+
+
+def launch_afresh(function, world, args, backend, timeout):
+    """From a new interpreter that sees the GPUs. This one does not: CUDA cannot be used after it has been forked."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "job.pickle")
+        file.write_bytes(cloudpickle.dumps((function, world, args, backend, timeout)))
+        command = [sys.executable, "-c", "import tests.conftest, tests.harness as h; h.serve_launch()", file]
+        result = run_command(with_gpus(command), timeout + 60, env={"PYTHONPATH": str(Path(__file__).parents[1])})
+        assert result.returncode == 0, result.stdout
+        return pickle.loads(file.read_bytes())
+
+
+def serve_launch():
+    file = Path(sys.argv[1])
+    file.write_bytes(pickle.dumps(_fork_ranks(*pickle.loads(file.read_bytes()))))
+
+
+def with_gpus(command):
+    """``command``, with the GPUs that conftest has hidden."""
+    given = os.environ["TESTS_GIVEN_GPUS"]
+    return ["env", *(["-u", "CUDA_VISIBLE_DEVICES"] if given == "all" else [f"CUDA_VISIBLE_DEVICES={given}"]), *command]
+
+
+@functools.cache
+def has_gpu():
+    probe = [sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]
+    return torch.version.cuda is not None and run_command(with_gpus(probe)).returncode == 0
+
+
+def _fork_ranks(function, world, args, backend, timeout):
     port = free_port()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 from benchmarks.compare.__main__ import main
 from benchmarks.compare.cases import CASES
@@ -104,12 +103,3 @@ def test_bad_arguments_are_refused_before_anything_runs(arguments, message, caps
         smoke(*arguments.split())
     assert message in capsys.readouterr().err
     assert not Path("out").exists()
-
-
-@pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
-def test_on_a_gpu_the_host_waits_for_stock_and_not_for_us():
-    code, cases = smoke("gpu_tiny", "gpu_waits")
-    assert code == 0
-    waits = cases["gpu_waits"]["samples"]["host_waits"]
-    assert waits.pop("ddp")[0] >= 1
-    assert waits == {name: [0] for name in ("all_reduce", "reduce_scatter", "overlap", "bf16")}

@@ -1,5 +1,6 @@
 import pytest
-import torch
+
+from tests.harness import has_gpu
 
 
 @pytest.fixture
@@ -9,5 +10,5 @@ def backend():
 
 @pytest.fixture(autouse=True)
 def needs_cuda():
-    if not torch.cuda.is_available():
+    if not has_gpu():
         pytest.skip("needs CUDA")
