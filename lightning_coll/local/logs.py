@@ -181,9 +181,9 @@ def _handlers_of(record: logging.LogRecord) -> list[logging.Handler]:
 def _is_console(handler: logging.Handler) -> bool:
     if isinstance(handler, logging.FileHandler):
         return False
-    if not isinstance(handler, logging.StreamHandler):
+    stream = getattr(handler, "stream", None)  # torch 2.14's has one without being a StreamHandler
+    if stream is None:
         return any(kind.__name__ == "RichHandler" for kind in type(handler).__mro__)
-    stream = handler.stream
     return stream in (sys.stdout, sys.stderr) or getattr(stream, "name", None) in ("<stdout>", "<stderr>")
 
 
