@@ -115,7 +115,8 @@ def test_spawned_rank_is_as_quiet_as_its_parent():
 
 def terminate_once_training():
     def watch():
-        while not Path("tree/0/seen0.json").exists():
+        log = Path("tree/0/rank0.log")
+        while not log.exists() or "Digest at step 1" not in log.read_text():  # before that, there is nothing to save
             time.sleep(0.05)
         os.kill(os.getpid(), signal.SIGTERM)
 
@@ -124,7 +125,7 @@ def terminate_once_training():
 
 def test_sigterm_saves_the_running_job_and_ends_the_sweep(project):
     sweep = ("-m", "seed=1,2", "trainer.devices=1", "trainer.max_steps=1e6", "hydra.sweep.dir=tree")
-    outcome = alone(*project, *QUIET, *sweep, before=terminate_once_training)
+    outcome = alone(*project, *QUIET, *sweep, "digest_every_n_steps=1", before=terminate_once_training)
     assert outcome.code == 143, outcome.output
     assert Path("tree/0/checkpoints/last.ckpt").exists() and not Path("tree/1").exists()
     assert not is_running(seen("tree/0", 0)["pid"])
