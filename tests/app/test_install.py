@@ -1,7 +1,6 @@
 """The package as a user gets it: from a wheel or a git URL, outside the checkout."""
 
 import shutil
-import site
 import subprocess
 import sys
 import venv
@@ -47,7 +46,7 @@ def install(requirement, folder):
     """Into a new environment that borrows our dependencies, but not our editable install. Returns its site folder."""
     venv.create(folder, symlinks=True)
     packages = next(folder.glob("lib/*/site-packages"))
-    (packages / "borrowed.pth").write_text("\n".join([str(Path(torch.__file__).parents[1]), *site.getsitepackages()]))
+    (packages / "borrowed.pth").write_text("\n".join(path for path in sys.path if path.endswith("-packages")))
     pip("--python", folder / "bin/python", "install", *OFFLINE, "--no-compile", "--ignore-installed", requirement)
     return packages
 
