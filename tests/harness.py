@@ -164,6 +164,8 @@ def _be_rank(function, args, rank, world, port, backend, folder):
         faulthandler.register(signal.SIGQUIT, file=sys.stderr)
         _backend, _world = backend, world
         os.environ.update(_rank_environment(rank, world, port, backend))
+        if backend != "nccl":  # a CUDA build notes even a failed start of CUDA, and Lightning then refuses to fork
+            torch.cuda._is_in_bad_fork = lambda: False
         strict = importlib.import_module("tests.strict_backend") if backend == "strict" else None
         value = function(*args)
         if strict:
