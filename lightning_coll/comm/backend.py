@@ -53,7 +53,7 @@ class Wire:
     """The data channel of one group, for its members. With no process group there is one rank."""
 
     total_bytes_sent: ClassVar[int] = 0
-    """The sum of ``bytes_sent`` over all of this process's wires."""
+    """What this process has sent over all its wires, counted as a ring algorithm would send it."""
 
     def __init__(self, process_group: dist.ProcessGroup | None) -> None:
         self.process_group = process_group
@@ -61,8 +61,6 @@ class Wire:
         self.rank = 0 if process_group is None else dist.get_rank(process_group)
         self.size = len(self.ranks)
         self.is_gloo = process_group is None or dist.get_backend(process_group) == "gloo"
-        self.bytes_sent = 0
-        """What this rank has sent, counted as a ring algorithm would send it."""
 
     def all_reduce(self, flat: Tensor, label: str, op: Any = dist.ReduceOp.SUM) -> Transfer:
         """Reduce ``flat`` in place."""
@@ -140,8 +138,6 @@ class Wire:
     def _start(self, label: str, flat: Tensor, passes: int, launch: Callable[[], Sequence[Any]]) -> Transfer:
         if self.size == 1 or flat.numel() == 0:
             return Transfer(label, self.ranks)
-        sent = passes * flat.nbytes * (self.size - 1) // self.size
-        self.bytes_sent += sent
-        Wire.total_bytes_sent += sent
+        Wire.total_bytes_sent += passes * flat.nbytes * (self.size - 1) // self.size
         turn = take_turn(self.process_group)
         return Transfer(label, self.ranks, launch(), turn)
