@@ -9,7 +9,7 @@ from lightning_coll.comm import calls
 from lightning_coll.engines.watchdog import long_work, stacks
 from lightning_coll.engines.watchdog.beats import Beat, State, pack_ranks
 from lightning_coll.engines.watchdog.timing import TIMING
-from lightning_coll.local.call_site import outwards, user_line_among
+from lightning_coll.local.call_site import user_line_among
 
 
 class Position(NamedTuple):
@@ -35,7 +35,7 @@ class Sampler:
     def sample(self, elapsed_s: float) -> Beat:
         call, turns = self._wait_and_turns()
         position = self._position()
-        stack = list(outwards(stacks.frames().get(self._thread)))
+        stack = stacks.by_thread().get(self._thread, [])
         activity = stacks.activity(stack)
         spare_s = long_work.spend(elapsed_s)
 
@@ -102,12 +102,12 @@ class Sampler:
         waits = calls.in_flight()
         if self._thread in waits or not waits:
             return waits.get(self._thread)
-        frames = stacks.frames()
-        if stacks.activity(outwards(frames.get(self._thread))) != stacks.BACKWARD:
+        threads = stacks.by_thread()
+        if stacks.activity(threads.get(self._thread, [])) != stacks.BACKWARD:
             return None
         # Autograd's threads are not Python's: their outermost frame is a hook, not the threading module.
         for thread, call in waits.items():
-            modules = [frame.f_globals.get("__name__") for frame, _ in outwards(frames.get(thread))]
+            modules = [frame.f_globals.get("__name__") for frame, _ in threads.get(thread, [])]
             if modules and modules[-1] != "threading":
                 return call
         return None

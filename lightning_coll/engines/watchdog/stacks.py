@@ -5,8 +5,8 @@ import json
 import sys
 import threading
 import traceback
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 import torch
@@ -41,16 +41,27 @@ _FLIGHT_RECORDS = 8
 Stack = Iterable[tuple[FrameType, int]]
 
 
-def frames() -> dict[int, FrameType]:
-    """Each thread's innermost frame. Early releases of Python 3.11 can deadlock if they collect garbage in here."""
-    pause = sys.version_info < (3, 12) and gc.isenabled()
-    if pause:
-        gc.disable()
+def by_thread() -> dict[int, list[tuple[FrameType, int]]]:
+    """Each thread's stack, innermost first. Following ``f_back`` from these frames is not safe."""
+    with _without_collections():
+        return {thread: list(outwards(frame)) for thread, frame in sys._current_frames().items()}
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Python 3.11 may collect garbage while it builds a frame object, and freeing a tensor gives up the GIL.
+
+    If the frame's thread then returns from it, the process crashes. The threshold is used because programs turn the
+    collector itself on and off.
+    """
+    threshold = gc.get_threshold()[0] if sys.version_info < (3, 12) else 0
+    if threshold:
+        gc.set_threshold(0)
     try:
-        return sys._current_frames()
+        yield
     finally:
-        if pause:
-            gc.enable()
+        if threshold:
+            gc.set_threshold(threshold)
 
 
 def activity(stack: Stack) -> str:
@@ -70,7 +81,7 @@ def activity(stack: Stack) -> str:
 def writing_checkpoint() -> bool:
     """Whether any thread is in the middle of writing one, and is not just waiting for other ranks."""
     waits = calls.in_flight()
-    return any(thread not in waits and activity(outwards(frame)) == CHECKPOINT for thread, frame in frames().items())
+    return any(thread not in waits and activity(stack) == CHECKPOINT for thread, stack in by_thread().items())
 
 
 def raised_at(exception: BaseException) -> list[tuple[FrameType, int]]:
@@ -96,10 +107,10 @@ def everything(exception: BaseException | None) -> str:
     """The exception, if any, and the stack of each thread but the watchdog's."""
     parts = traceback.format_exception(exception) if exception else []
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    for ident, frame in sorted(frames().items(), key=lambda item: item[0] != threading.main_thread().ident):
+    for ident, stack in sorted(by_thread().items(), key=lambda item: item[0] != threading.main_thread().ident):
         name = names.get(ident, "not started by Python")
         if not name.startswith("watchdog"):
-            parts += [f"Thread {name}:\n", *traceback.format_stack(frame)]
+            parts += [f"Thread {name}:\n", *traceback.StackSummary.extract(reversed(stack)).format()]
     return "".join(parts)
 
 

@@ -1,0 +1,49 @@
+"""Reading the stack of a thread that is running."""
+
+import gc
+import random
+import threading
+import time
+
+import pytest
+
+from lightning_coll.engines.watchdog import stacks
+from lightning_coll.engines.watchdog.sampler import Position, Sampler
+from tests.harness import run_ranks
+
+READERS = {
+    "beat": lambda sampler: sampler.sample(0.1).line,
+    "report": lambda sampler: stacks.everything(None),
+}
+
+
+def descend(depth):
+    return descend(depth - 1) if depth else time.sleep(1e-4)
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_a_collection_that_lets_the_thread_return_crashes_nothing(reader):
+    def run():
+        sampler, seen = Sampler(0, 0, lambda: Position("step 0", 0, False)), []
+        thread = threading.Thread(target=lambda: seen.extend(READERS[reader](sampler) for _ in range(200)))
+        # Freeing a tensor gives up the GIL as well.
+        gc.callbacks.append(lambda *_: threading.current_thread() is thread and time.sleep(2e-4))
+        gc.freeze()
+        gc.set_threshold(100)
+        thread.start()
+        while thread.is_alive():
+            descend(random.randrange(400))
+        return sum("test_stacks.py" in text for text in seen)
+
+    assert run_ranks(run, 1) == [200]
+
+
+@pytest.mark.parametrize(("enabled", "threshold"), [(True, 123), (True, 0), (False, 123)])
+def test_the_collectors_settings_stay_the_users(enabled, threshold):
+    def run():
+        (gc.enable if enabled else gc.disable)()
+        gc.set_threshold(threshold, 4, 5)
+        stacks.everything(None)
+        return gc.isenabled(), gc.get_threshold()
+
+    assert run_ranks(run, 1) == [(enabled, (threshold, 4, 5))]
