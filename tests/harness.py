@@ -161,6 +161,7 @@ def _be_rank(function, args, rank, world, port, backend, folder):
         os.dup2(descriptor, 1)
         os.dup2(descriptor, 2)
         sys.stdout = sys.stderr = open(descriptor, "w", buffering=1)  # noqa: SIM115
+        faulthandler.enable(sys.stderr)  # or the stacks of a crash go to pytest's console, far from the report
         faulthandler.register(signal.SIGQUIT, file=sys.stderr)
         _backend, _world = backend, world
         os.environ.update(_rank_environment(rank, world, port, backend))
