@@ -32,7 +32,7 @@ _MEASUREMENTS: dict[str, Callable[[Case], Section]] = {
 
 
 def main(arguments: Sequence[str]) -> int:
-    """Return 1 if a contender failed or an exact one's loss is wrong. A missed target is no error."""
+    """Return 1 if a contender failed or its loss is wrong. A missed target is no error."""
     options = _parse(arguments)
     report = Report(options.out, arguments)
     for case in options.cases:

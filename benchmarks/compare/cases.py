@@ -59,7 +59,8 @@ class Case:
 
     def same_task(self, other: "Case") -> bool:
         """Whether a target that was set for one holds for the other."""
-        return (self.model, self.world, self.rate) == (other.model, other.world, other.rate)
+        same_sample = self.turns == 1 or self.steps == other.steps  # turns add up to one period of local_sgd
+        return same_sample and (self.model, self.world, self.rate) == (other.model, other.world, other.rate)
 
     def toy(self) -> "Case":
         """The same case at a size that only shows that it runs."""
@@ -72,7 +73,9 @@ _OURS = ("all_reduce", "reduce_scatter")
 _PEERS = ("tuned_ddp", "ddp", "ddp_zero", "fsdp2", "deepspeed")
 _HOOKED = ("ddp_bf16_hook", "ddp_fp16_hook")
 
-_MAIN = Case(name="main", model=Transformer(), contenders=(*_PEERS, *_OURS, "no_comm", "one_rank"), rounds=15)
+_MAIN = Case(
+    name="main", model=Transformer(), contenders=(*_PEERS, *_OURS, "no_comm", "one_rank"), launches=3, rounds=9
+)
 _HEAVY = Case(
     name="heavy", model=Transformer(batch_size=8), contenders=("tuned_ddp", "ddp_zero", *_OURS), warm_up=1, rounds=7
 )
@@ -103,7 +106,12 @@ _LOCAL_SGD = replace(
     _SHAPED, name="local_sgd", contenders=("no_comm", "local_sgd", "one_rank"), rounds=3, turns=8, steps=2
 )
 _INVARIANT = replace(
-    _MAIN, name="invariant", contenders=("deterministic", "invariant", "tuned_ddp"), accumulation=2, rounds=12
+    _MAIN,
+    name="invariant",
+    contenders=("deterministic", "invariant", "tuned_ddp"),
+    accumulation=2,
+    launches=1,
+    rounds=12,
 )
 _MEMORY = Case(
     name="memory",
@@ -112,6 +120,7 @@ _MEMORY = Case(
     contenders=("tuned_ddp", "ddp_zero", "fsdp2", "deepspeed", *_OURS),
     world=4,
     fused=True,
+    launches=3,
     warm_up=1,
 )
 _MORE_PARAMETERS = Case(

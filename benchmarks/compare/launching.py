@@ -49,9 +49,11 @@ def shuffled(names: Iterable[str]) -> list[str]:
     return names
 
 
-def turn(case: Case, name: str, probe: str | None = None) -> Steps:
+def turn(case: Case, probe: str | None = None) -> Steps:
     # After a pause nothing is in flight, which would make an overlapping contender's first step too cheap.
-    return Steps(case.steps, max(case.lead_in, contender(name).overlaps), probe)
+    # Its lead-in also warms the caches and the link, so its peers get one too.
+    overlaps = any(contender(name).overlaps for name in case.contenders)
+    return Steps(case.steps, max(case.lead_in, overlaps), probe)
 
 
 def seconds(readings: list[Reading]) -> float:

@@ -36,4 +36,4 @@ def _probe(case: Case, name: str, probe: str) -> list[list[str]]:
     with shaped_link(case.rate) if case.rate else nullcontext() as link, launch(case, name, link) as job:
         job.answers()
         job.ask(Steps(case.warm_up))
-        return [reading.findings for reading in job.ask(turn(case, name, probe))]
+        return [reading.findings for reading in job.ask(turn(case, probe))]

@@ -47,7 +47,7 @@ def _run_both_sizes(case: Case, name: str) -> list[dict[str, list[list[Reading]]
                 jobs.append(stack.enter_context(launch(replace(case, model=model), name)))
                 size["set-up"].append(jobs[-1].answers())
                 jobs[-1].ask(Steps(case.warm_up))
-            for phase, request in [*[("step", turn(case, name))] * case.rounds, ("checkpoint", Save())]:
+            for phase, request in [*[("step", turn(case))] * case.rounds, ("checkpoint", Save())]:
                 for size, job in zip(sizes, jobs, strict=True):
                     size[phase].append(job.ask(request))
     return sizes

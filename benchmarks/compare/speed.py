@@ -53,7 +53,7 @@ def _round(case: Case, jobs: dict[str, Job], histories: dict[str, History], sect
         for name in shuffled(jobs):
             job = jobs.pop(name)
             with surviving(name, section):
-                histories[name].append(job.ask(turn(case, name)))
+                histories[name].append(job.ask(turn(case)))
                 totals[name] += seconds(histories[name][-1])
                 jobs[name] = job
     return {name: totals[name] / (case.turns * case.steps) for name in jobs}
@@ -70,7 +70,9 @@ def _summarise(case: Case, step_s: dict[str, list[float]], histories: dict[str, 
         section.bars[name] = paired_ratio(step_s[baseline], values)
         gap = loss_gap(losses[name], losses[reference]) if reference else None
         exact = contender(name).exact
-        if exact and gap is not None and gap > LOSS_TOLERANCE[case.device]:
+        if not all(map(math.isfinite, losses[name])):
+            section.errors.append(f"`{name}` has a loss that is not finite.")
+        elif exact and gap is not None and gap > LOSS_TOLERANCE[case.device]:
             section.errors.append(f"`{name}` is exact, but its loss is {gap:.1e} away from that of `{reference}`.")
         milliseconds = estimate([1000 * value for value in values])
         section.rows.append(

@@ -73,6 +73,13 @@ def test_a_contender_that_claims_to_be_exact_and_is_not_fails_the_run(monkeypatc
     assert error.startswith("`cheat` is exact, but its loss is")
 
 
+def test_a_lossy_contender_that_reaches_nan_fails_the_run():
+    code, cases = smoke("tiny", "--contenders", "local_sgd:sync_every=1,outer_lr=1.0e+38")
+    assert code == 1
+    (error,) = cases["tiny"]["errors"]
+    assert error.endswith("has a loss that is not finite.")
+
+
 def test_a_crash_fails_the_run_and_the_others_still_report(capsys):
     code, cases = smoke("tiny", "--contenders", "ddp", "ddp:no_such_option=1")
     assert code == 1

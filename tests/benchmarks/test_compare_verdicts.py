@@ -1,8 +1,10 @@
 import math
+from dataclasses import replace
 
 import pytest
 
 from benchmarks.compare.cases import CASES
+from benchmarks.compare.launching import turn
 from benchmarks.compare.sections import Section
 from benchmarks.compare.speed import loss_gap
 from benchmarks.compare.stats import Estimate, estimate, paired_ratio
@@ -65,3 +67,14 @@ def test_a_changed_or_broken_case_meets_no_target(fields):
 def test_the_default_run_has_every_contender_that_a_target_names():
     for target in targets():
         assert set(target.what.split("`")[1::2]) <= set(CASES[target.case].contenders), target.what
+
+
+def test_rounds_that_miss_the_average_are_another_task():
+    case = CASES["local_sgd"]
+    assert replace(case, rounds=9).same_task(case)
+    assert not replace(case, steps=1).same_task(case)
+
+
+def test_peers_get_the_lead_in_that_an_overlapping_contender_needs():
+    assert turn(CASES["shaped"]).lead_in == 1
+    assert turn(replace(CASES["shaped"], contenders=("tuned_ddp", "bf16"))).lead_in == 0
