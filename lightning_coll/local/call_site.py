@@ -5,7 +5,8 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from types import FrameType
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NEVER_THE_USERS = (_PACKAGE, sysconfig.get_path("stdlib") + os.sep, "<")
@@ -13,13 +14,24 @@ _FRAMEWORKS = ("torch", "lightning", "lightning_utilities", "torchmetrics", "hyd
 _OWN, _INSTALLED, _LIBRARY = range(3)
 
 
+class FrameCopy(NamedTuple):
+    """Stands in for a frame, and keeps none of its locals alive."""
+
+    f_code: CodeType
+    f_globals: dict[str, Any]
+
+
+Stack = Iterable[tuple[FrameType | FrameCopy, int]]
+"""Frames and their line numbers, innermost first."""
+
+
 def user_line(frame: FrameType | None = None) -> str | None:
     """Return ``file.py:LINE`` for the innermost user frame at or above ``frame`` (default: the caller)."""
     return user_line_among(outwards(frame or sys._getframe(1)))
 
 
-def user_line_among(stack: Iterable[tuple[FrameType, int]]) -> str | None:
-    """The same for frames and line numbers, innermost first.
+def user_line_among(stack: Stack) -> str | None:
+    """The same for a given stack.
 
     Where the user's code is itself an installed package, the innermost package that is no framework stands in.
     """

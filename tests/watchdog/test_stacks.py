@@ -1,13 +1,16 @@
 """Reading the stack of a thread that is running."""
 
 import gc
+import os
 import random
+import signal
 import threading
 import time
 
 import pytest
+import torch
 
-from lightning_coll.engines.watchdog import stacks
+from lightning_coll.engines.watchdog import processes, stacks
 from lightning_coll.engines.watchdog.sampler import Position, Sampler
 from tests.harness import run_ranks
 
@@ -47,3 +50,41 @@ def test_the_collectors_settings_stay_the_users(enabled, threshold):
         return gc.isenabled(), gc.get_threshold()
 
     assert run_ranks(run, 1) == [(enabled, (threshold, 4, 5))]
+
+
+def test_a_function_that_returns_frees_its_locals_while_its_stack_is_held():
+    def batches():
+        with torch.no_grad():
+            yield
+
+    def peek():
+        abandoned = batches()
+        next(abandoned)
+        return stacks.by_thread()
+
+    with torch.enable_grad():
+        held = peek()
+        assert torch.is_grad_enabled()
+    assert held[threading.get_ident()][1][0].f_code is peek.__code__
+
+
+def test_a_child_that_is_forked_during_the_walk_still_collects():
+    def run():
+        gc.set_threshold(123)
+        with stacks._without_collections():
+            if not os.fork():
+                os._exit(gc.get_threshold()[0])
+        return os.waitstatus_to_exitcode(os.wait()[1])
+
+    assert run_ranks(run, 1) == [123]
+
+
+def test_asking_for_the_stack_of_a_rank_that_has_left_the_run_does_not_kill_it():
+    def run():
+        with processes.showing_stack_on_request():
+            this = processes.Process.this()
+        assert this.shows_stack
+        this.show_stack()
+        return signal.getsignal(signal.SIGRTMIN + 7)
+
+    assert run_ranks(run, 1) == [signal.SIG_DFL]

@@ -54,7 +54,7 @@ class Process(NamedTuple):
     def show_stack(self) -> None:
         """Make it print its stack, which works even while it holds the GIL."""
         with suppress(OSError):
-            if self.shows_stack and self.alive_here():
+            if self.shows_stack and self.alive_here() and _handles_signal(self.pid):
                 os.kill(self.pid, _SHOW_STACK)
                 time.sleep(0.2)
 
@@ -115,6 +115,12 @@ def exit_now(show_workers: bool) -> NoReturn:
 
 def _signal_is_free() -> bool:
     return bool(_SHOW_STACK) and signal.getsignal(_SHOW_STACK) == signal.SIG_DFL
+
+
+def _handles_signal(pid: int) -> bool:
+    """Once a rank has left the run, the signal would kill it."""
+    caught = Path(f"/proc/{pid}/status").read_bytes().partition(b"SigCgt:")[2].split()
+    return bool(caught and int(caught[0], 16) >> (_SHOW_STACK - 1) & 1)
 
 
 def _born(pid: int) -> str | None:

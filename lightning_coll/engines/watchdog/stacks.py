@@ -2,17 +2,18 @@
 
 import gc
 import json
+import os
 import sys
 import threading
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
 import torch
 
 from lightning_coll.comm import calls
-from lightning_coll.local.call_site import outwards, user_line_among
+from lightning_coll.local.call_site import FrameCopy, Stack, outwards, user_line_among
 
 COMPILING = "torch.compile"
 CHECKPOINT = "a checkpoint"
@@ -38,13 +39,20 @@ _BY_FUNCTION = {
 }
 _FLIGHT_RECORDS = 8
 
-Stack = Iterable[tuple[FrameType, int]]
+_paused_thresholds: list[int] = []
 
 
-def by_thread() -> dict[int, list[tuple[FrameType, int]]]:
-    """Each thread's stack, innermost first. Following ``f_back`` from these frames is not safe."""
+def by_thread() -> dict[int, list[tuple[FrameCopy, int]]]:
+    """Each thread's stack, innermost first.
+
+    No real frame leaves here. If its function returned meanwhile, the caller's thread would finalise the locals, and
+    an abandoned generator would leave its ``torch.no_grad()`` on the wrong thread.
+    """
     with _without_collections():
-        return {thread: list(outwards(frame)) for thread, frame in sys._current_frames().items()}
+        return {
+            thread: [(FrameCopy(frame.f_code, frame.f_globals), line) for frame, line in outwards(innermost)]
+            for thread, innermost in sys._current_frames().items()
+        }
 
 
 @contextmanager
@@ -54,14 +62,22 @@ def _without_collections() -> Iterator[None]:
     If the frame's thread then returns from it, the process crashes. The threshold is used because programs turn the
     collector itself on and off.
     """
-    threshold = gc.get_threshold()[0] if sys.version_info < (3, 12) else 0
-    if threshold:
+    if sys.version_info < (3, 12):
+        _paused_thresholds.append(gc.get_threshold()[0])
         gc.set_threshold(0)
     try:
         yield
     finally:
-        if threshold:
-            gc.set_threshold(threshold)
+        _resume_collections()
+
+
+def _resume_collections() -> None:
+    if _paused_thresholds:
+        gc.set_threshold(gc.get_threshold()[0] or _paused_thresholds[0])
+        _paused_thresholds.clear()
+
+
+os.register_at_fork(after_in_child=_resume_collections)
 
 
 def activity(stack: Stack) -> str:
@@ -110,7 +126,8 @@ def everything(exception: BaseException | None) -> str:
     for ident, stack in sorted(by_thread().items(), key=lambda item: item[0] != threading.main_thread().ident):
         name = names.get(ident, "not started by Python")
         if not name.startswith("watchdog"):
-            parts += [f"Thread {name}:\n", *traceback.StackSummary.extract(reversed(stack)).format()]
+            summary = traceback.StackSummary.extract(reversed(stack))  # type: ignore[arg-type]
+            parts += [f"Thread {name}:\n", *summary.format()]
     return "".join(parts)
 
 
