@@ -198,7 +198,42 @@ def a_job_that_was_suspended_as_a_whole_goes_on():
     Ending(2, lambda: fit(suspend, {"hang_timeout_s": 5}) and None).assert_healthy()
 
 
+def a_beat_that_fails_is_followed_by_others():
+    def run_out_of_threads(module):
+        start, refused, link = threading.Thread.start, [], current_link()
+
+        def refuse(thread):
+            refused.append(thread)
+            raise RuntimeError("can't start new thread")
+
+        threading.Thread.start = refuse
+        wait_until(lambda: len(refused) > 1, 20)
+        threading.Thread.start, pulse = start, link.last_beat.pulse
+        wait_until(lambda: link.last_beat.pulse > pulse + 1, 20)
+        assert link.last_beat.pulse > pulse + 1
+
+    ending = Ending(2, lambda: fit(run_out_of_threads) and None)
+    assert (ending.codes, ending.files) == ([0, 0], [])
+    assert ending.console.count("Rank 1 missed a heartbeat (RuntimeError: can't start new thread)") == 1
+
+
+def a_quiet_rank_upsets_no_count_of_torchs_debug_mode():
+    def pause(module):
+        if module.global_rank == 1:
+            PyDLL(None).sleep(2)
+
+    def run():
+        torch.distributed.set_debug_level(torch.distributed.DebugLevel.DETAIL)
+        return fit(pause).strategy.broadcast("in step")
+
+    ending = Ending(2, run)
+    ending.assert_healthy()
+    assert ending.values == ["in step"] * 2
+
+
 @side_by_side(
+    [a_beat_that_fails_is_followed_by_others],
+    [a_quiet_rank_upsets_no_count_of_torchs_debug_mode],
     [a_slow_compile_checkpoint_or_announced_work_raises_no_alarm],
     [a_slow_plugin_raises_no_alarm_in_the_background_or_in_the_search_for_last],
     [the_backends_own_timeout_does_not_cut_long_work_short],

@@ -65,7 +65,8 @@ class Link:
         """Whether ``rank``'s connection is closed: it has died, and is not merely frozen or cut off. Never waits."""
         group = self._control.process_group
         try:
-            if group is not None:
+            # That debug level would count the probe, and then find this rank ahead of the others.
+            if group is not None and dist.get_debug_level() != dist.DebugLevel.DETAIL:
                 self._probes.append(group.recv([torch.zeros(1, device="cpu")], rank, _PROBE_TAG))
         except RuntimeError as error:
             return calls.is_lost_peer(error)

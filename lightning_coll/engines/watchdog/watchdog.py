@@ -36,7 +36,7 @@ class Watchdog:
     ) -> None:
         """A process that ``has_more_jobs`` is ended only if its training thread cannot leave the run."""
         self._has_more_jobs = has_more_jobs
-        self.ended_job = False
+        self.ended_job = self._doomed = False
         self._link = link
         self._run = link.runs
         self._hang_timeout_s = hang_timeout_s
@@ -54,7 +54,7 @@ class Watchdog:
         self._undo.enter_context(processes.showing_stack_on_request())
         link.beat_now = self._beat_now
         self._undo.callback(setattr, link, "beat_now", None)
-        self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+        self._thread = threading.Thread(target=self._keep_watching, name="watchdog", daemon=True)
         self._thread.start()
 
     def wait_for_end(self, limit_s: float) -> None:
@@ -84,6 +84,21 @@ class Watchdog:
         posted.wait(TIMING.confirm_s)
 
     # The thread
+
+    def _keep_watching(self) -> None:
+        """If this thread ended over a passing lack of threads or memory, the others would take the rank for frozen."""
+        said = False
+        while True:
+            try:
+                return self._watch()
+            except Exception as error:
+                if not said:
+                    cause = f"{type(error).__name__}: {error}"
+                    processes.say(f"{report.PREFIX} Rank {self._link.rank} missed a heartbeat ({cause}).")
+                if self._last or self._doomed:  # the run is over, or the deadline for this process's exit is set
+                    return
+                said = True
+                time.sleep(TIMING.beat_s)
 
     def _watch(self) -> None:
         pause_s, lingered_s, before = 0.002, 0.0, time.monotonic()
@@ -191,6 +206,7 @@ class Watchdog:
         self._handled.add(notice.name)
         self._reported_at = self._sampler.progress
         if notice.fatal:
+            self._doomed = True
             processes.exit_at_the_latest(TIMING.cleanup_s)
 
     def _show_silent(self, notice: Notice) -> None:
