@@ -1,5 +1,6 @@
 """Real signals to real ranks."""
 
+import multiprocessing
 import os
 import signal
 import time
@@ -245,3 +246,20 @@ def test_slurms_signal_saves_and_requeues_and_the_job_resumes(kind, ckpt_path, p
     assert Path("requests").read_text() == "requeue 41\n" * 2
     assert read(path)["global_step"] == 4
     assert Path("hpc_ckpt_1.ckpt").exists() == (ckpt_path is None)
+
+
+def test_a_signal_to_a_child_that_has_just_been_forked_is_not_the_ranks():
+    codes = []
+
+    def terminate_children(trainer):
+        for _ in range(5):
+            child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[3])
+            child.start()
+            child.terminate()
+            child.join()
+            codes.append(child.exitcode)
+
+    def run():
+        return fit(At("on_train_batch_start", 1, terminate_children), max_steps=4).global_step, codes
+
+    assert run_ranks(run, 1) == [(4, [-signal.SIGTERM] * 5)]

@@ -164,11 +164,26 @@ def exit_code(number: int) -> int:
     return 128 + (signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
 
 
-def _after_fork() -> None:
+def _before_fork() -> None:
+    # Until the child has dropped our handlers and wake-up pipe, a signal to it would be taken for one to the rank.
+    ours = {number for signals in _open for number in signals._previous}
+    _forking.blocked = ours and ours - signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    if _forking.blocked:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _forking.blocked)
+
+
+def _unblock() -> None:
+    if blocked := vars(_forking).pop("blocked", None):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked)
+
+
+def _in_child() -> None:
     # A child with our handlers would never stop: Pool.terminate(), for one, would hang.
     for signals in _open[::-1]:
         signals._leave_to_parent()
+    _unblock()
 
 
 _open: list[StopSignals] = []
-os.register_at_fork(after_in_child=_after_fork)
+_forking = threading.local()
+os.register_at_fork(before=_before_fork, after_in_parent=_unblock, after_in_child=_in_child)
