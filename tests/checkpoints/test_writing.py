@@ -1,5 +1,6 @@
 """Every save through the strategy, on real ranks."""
 
+import asyncio
 import json
 import os
 import resource
@@ -153,3 +154,16 @@ def test_checkpoint_plugins_keep_working():
     assert names("two") == ["mine.ckpt", "mine.ckpt.json", "step=3.ckpt", "step=3.ckpt.json"]
     assert json.loads(Path("two/mine.ckpt.json").read_text()) == [3, {"tier": "cold"}]
     assert names("async") == ["step=4.ckpt"]
+
+
+class Cancelled(TorchCheckpointIO):
+    def save_checkpoint(self, checkpoint, path, storage_options=None):
+        raise asyncio.CancelledError  # not an Exception
+
+
+def test_a_background_write_that_is_cancelled_is_a_failed_write():
+    def run():
+        with pytest.raises(CheckpointError, match=r"Rank 0 .*step=1.ckpt.*CancelledError"):
+            fit(every_step("run"), plugins=[Cancelled()], max_steps=3)
+
+    run_ranks(run, 2)

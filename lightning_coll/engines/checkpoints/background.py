@@ -8,12 +8,12 @@ from collections.abc import Callable
 class BackgroundJobs:
     """Once a job fails, later ones are dropped until ``wait`` raises: no removal may follow a failed write."""
 
-    def __init__(self, on_failure: Callable[[Exception], None]) -> None:
+    def __init__(self, on_failure: Callable[[BaseException], None]) -> None:
         self._on_failure = on_failure
         self._lock = threading.Lock()
         self._jobs: deque[Callable[[], object]] = deque()
         self._thread: threading.Thread | None = None
-        self._error: Exception | None = None
+        self._error: BaseException | None = None
 
     @property
     def succeeded(self) -> bool:
@@ -42,7 +42,7 @@ class BackgroundJobs:
         while True:
             try:
                 self._jobs[0]()
-            except Exception as error:
+            except BaseException as error:  # or a cancelled upload would end this thread, and pass for success
                 with self._lock:
                     self._error = error
                     self._jobs.clear()

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -262,7 +263,7 @@ class CheckpointFiles(Part):
         else:
             job()
 
-    def _report_failure(self, error: Exception) -> None:
+    def _report_failure(self, error: BaseException) -> None:
         """From the writer's thread. The next save may be hours away, so ask the ranks to meet now."""
         log.error("%s", error)
         control = self.strategy.control
@@ -288,7 +289,9 @@ class CheckpointFiles(Part):
 def _naming(path: Any) -> Iterator[None]:
     try:
         yield
-    except Exception as error:
+    except BaseException as error:
+        if isinstance(error, KeyboardInterrupt | SystemExit) and threading.current_thread() is threading.main_thread():
+            raise
         fix = " Check the free space and the permissions there." if isinstance(error, OSError) else ""
         raise CheckpointError(
             f"Rank 0 could not write the checkpoint {path}: {sharing.describe(error)}. Earlier files are whole.{fix}"
