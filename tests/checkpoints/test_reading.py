@@ -101,6 +101,25 @@ def test_restarts_find_their_files_and_do_not_pile_them_up():
     assert [str(path) for path in Path("nested").rglob("*.ckpt")] == ["nested/step=6/model.ckpt"]
 
 
+class Configuring(Toy):
+    def configure_callbacks(self):
+        return saver()
+
+
+@pytest.mark.parametrize("start_method", ["popen", "fork"])
+def test_last_does_not_start_afresh_because_the_saver_came_too_late(start_method):
+    def run():
+        if start_method == "fork":
+            del os.environ["LOCAL_RANK"], os.environ["RANK"]
+        options = {"model": Configuring(), "strategy": {"start_method": start_method}, "max_steps": 2}
+        fit(**options)
+        with pytest.raises(Exception, match=r"configure_callbacks.*Trainer\(callbacks="):
+            fit(ckpt_path="last", **options)
+
+    run_ranks(run, 1)
+    assert names("run") == ["step=2.ckpt"]
+
+
 def tuning_and_testing():
     model = Toy()
     model.lr = 0.01

@@ -13,7 +13,8 @@ from lightning_coll.engines.checkpoints.newest import UnusableCheckpoint, read_n
 from lightning_coll.engines.checkpoints.sharing import broadcast_packed, describe
 from lightning_coll.engines.checkpoints.snapshot import UNPICKLABLE, Packed, pack
 from lightning_coll.errors import CheckpointError
-from lightning_coll.strategy.internals.checkpoints import last_files, take_request_for_last
+from lightning_coll.strategy.internals.checkpoints import last_files, stop_saver, take_request_for_last
+from lightning_coll.strategy.internals.trainer_arguments import given_ckpt_path
 from lightning_coll.strategy.parts.part import STATE_KEY
 
 if TYPE_CHECKING:
@@ -74,6 +75,11 @@ class CheckpointReader:
 
     def _choose(self, path: Any, wants_last: bool, weights_only: bool | None) -> Any:
         trainer = self._files.trainer
+        if path is None and not wants_last and stop_saver(trainer) and given_ckpt_path() == "last":
+            raise CheckpointError(
+                'Rank 0 cannot look for ckpt_path="last": RankZeroCheckpoint comes from configure_callbacks, which '
+                "Lightning calls too late, so every restart would begin afresh. Pass it in Trainer(callbacks=...)."
+            )
         on_exception = {one.ckpt_path for one in trainer.checkpoint_callbacks if isinstance(one, OnExceptionCheckpoint)}
         if not wants_last and path not in on_exception:  # that callback implies "last", and its file may be partial
             return path
