@@ -5,8 +5,10 @@ import copy
 import lightning.pytorch as pl
 import pytest
 import torch
+import torch.distributed as dist
 
 from lightning_coll.comm.backend import Wire
+from lightning_coll.engines.gradients.replicas import differing
 from tests.gradients.models import MODES, Net, adamw, assert_close, batch, fit, momentum, plain_loop, weights
 from tests.harness import launch, run_ranks
 
@@ -233,6 +235,15 @@ def test_local_sgd_averages_and_resumes_weights_that_user_code_moves():
     assert_close(first.value, second.value, 0)
     assert_close(first.value[4], first.value[0], 0)
     assert first.output.count("each rank keeps a moving average of its own") == 1
+
+
+def test_frozen_weights_whose_elements_are_swapped_count_as_moved():
+    def run():
+        dist.init_process_group("gloo")
+        tensors = {"same": torch.ones(3), "swapped": torch.tensor([1.0, 2.0]).roll(dist.get_rank())}
+        return list(differing(tensors, Wire(dist.group.WORLD), torch.device("cpu"), "test"))
+
+    assert run_ranks(run, 2) == [["swapped"]] * 2
 
 
 def test_overlapping_sites_are_refused():

@@ -13,6 +13,7 @@ from lightning_coll.comm.backend import Wire
 from lightning_coll.comm.control import ControlChannel
 from lightning_coll.engines.gradients.buckets import real
 from lightning_coll.errors import ConfigError, RankMismatchError
+from lightning_coll.local.checksum import checksums
 from lightning_coll.local.digest import tree_digest
 from lightning_coll.local.layout import split
 
@@ -131,15 +132,10 @@ def differing(tensors: Mapping[str, Tensor], wire: Wire, device: torch.device, l
     plain = {name: t for name, t in tensors.items() if type(t.data) is Tensor and t.layout == torch.strided}
     if not plain or wire.size == 1:
         return {}
-    sums = torch.stack([_checksum(tensor).to(device, torch.int64) for tensor in plain.values()])
+    sums = torch.tensor([hash(words) // 2 for words in checksums(list(plain.values()))], device=device)
     bounds = torch.stack([sums, -sums])
     wire.all_reduce(bounds.view(-1), label, dist.ReduceOp.MAX).wait()
     return dict(compress(plain.items(), bounds.sum(0).tolist()))
-
-
-def _checksum(tensor: Tensor) -> Tensor:
-    word = {1: torch.uint8, 2: torch.int16}.get(tensor.element_size(), torch.int32)
-    return tensor.detach().contiguous().view(-1).view(word).sum(dtype=word)
 
 
 def writable(tensor: Tensor, like: Tensor | None = None) -> Tensor:
