@@ -12,19 +12,21 @@ def round_up(count: int, multiple: int = ALIGNMENT) -> int:
     return -(-count // multiple) * multiple
 
 
-def split(sizes: Sequence[int], capacity: int, first_capacity: int | None = None) -> list[range]:
+def split(sizes: Sequence[int], capacity: int, end_capacity: int | None = None) -> list[range]:
     """Cut ``sizes`` into runs that fit ``capacity``. A larger tensor gets a run of its own.
 
-    Given a ``first_capacity``, the limit starts there and doubles from run to run.
+    Given an ``end_capacity``, runs taper to that at both ends: each holds at most half of what is done and of what
+    is left.
     """
     runs: list[range] = []
-    start = used = 0
-    limit = min(first_capacity or capacity, capacity)
-    for index, size in enumerate(sizes):
-        if index > start and used + round_up(size) > limit:
+    start = done = used = 0
+    total = sum(map(round_up, sizes))
+    for index, size in enumerate(map(round_up, sizes)):
+        limit = min(max(end_capacity or capacity, min(done, total - done) // 2), capacity)
+        if index > start and used + size > limit:
             runs.append(range(start, index))
-            start, used, limit = index, 0, min(2 * limit, capacity)
-        used += round_up(size)
+            start, done, used = index, done + used, 0
+        used += size
     return [*runs, range(start, len(sizes))] if sizes else []
 
 

@@ -43,10 +43,16 @@ def test_runs_are_in_order_and_as_full_as_they_may_be(seed):
         first = generator.randint(1, capacity)
         runs = split(sizes, capacity, first)
         assert [i for run in runs for i in run] == list(range(len(sizes)))
-        for number, run in enumerate(runs):
-            used, limit = sum(round_up(sizes[i]) for i in run), min(first * 2**number, capacity)
+        for run in runs:
+            before, rest = (sum(map(round_up, part)) for part in (sizes[: run.start], sizes[run.start :]))
+            used, limit = sum(round_up(sizes[i]) for i in run), min(max(first, min(before, rest) // 2), capacity)
             assert used <= limit or len(run) == 1
             assert run.stop == len(sizes) or used + round_up(sizes[run.stop]) > limit
+
+
+def test_runs_taper_at_both_ends():
+    runs = split([ALIGNMENT] * 100, 25 * ALIGNMENT, 4 * ALIGNMENT)
+    assert [len(run) for run in runs] == [4, 4, 4, 6, 9, 13, 20, 20, 10, 5, 4, 1]
 
 
 def test_predicted_order_is_the_order_of_arrival():

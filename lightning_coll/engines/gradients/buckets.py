@@ -9,8 +9,8 @@ from torch import Tensor
 
 from lightning_coll.local.layout import Layout, split
 
-# The link idles until a bucket is full, so the first ones are small.
-_FIRST_BUCKET_BYTES = 2**20
+# The link idles until the first bucket is full, and nothing hides the last one's transfer, so both ends are small.
+_END_BUCKET_BYTES = 2**20
 # Below this mean size, a call per tensor costs more than a second pass over the bucket.
 _SMALL_TENSOR = 2**14
 
@@ -104,8 +104,8 @@ class Buckets:
         runs = []
         for alike in self._alike(params, kind):
             capacity = self.capacity_bytes // alike[0].element_size()
-            first = _FIRST_BUCKET_BYTES // alike[0].element_size()
-            runs += [alike[run.start : run.stop] for run in split([p.numel() for p in alike], capacity, first)]
+            at_ends = _END_BUCKET_BYTES // alike[0].element_size()
+            runs += [alike[run.start : run.stop] for run in split([p.numel() for p in alike], capacity, at_ends)]
         for run in sorted(runs, key=lambda run: position[run[-1]]):
             self._append(run)
 
