@@ -83,7 +83,7 @@ _TINY = Case(
     name="tiny",
     model=Stack(layers=4, width=64),
     contenders=(*_PEERS, "tuned_ddp:again", *_OURS, "no_comm"),
-    launches=2,
+    launches=6,
     warm_up=20,
     rounds=15,
     steps=20,
