@@ -1,1 +1,1 @@
-"""Every use of a private Lightning name. Each has a contract test in tests/contracts."""
+"""Every use of a private Lightning name. Each has a contract test in tests/internals."""
