@@ -11,6 +11,11 @@ from lightning_coll.local.import_hook import when_imported
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+def skip_frame(function: Callable[..., Any]) -> None:
+    """Keep Dynamo from compiling ``function`` by itself after a graph break. What it calls may still be compiled."""
+    when_imported("torch._dynamo", lambda: torch._dynamo.eval_frame.skip_code(function.__code__))
+
+
 def never_compiled(function: F) -> F:
     """Make ``torch.compile`` break its graph at ``function``, and run it and all that it calls as written."""
     target: Callable[..., Any] = function
@@ -22,7 +27,7 @@ def never_compiled(function: F) -> F:
     def disable() -> None:
         nonlocal target
         target = torch.compiler.disable(function)
-        torch._dynamo.eval_frame.skip_code(cast(F, call).__code__)  # or each kind of argument compiles it anew
+        skip_frame(call)  # or each kind of argument compiles it anew
 
     when_imported("torch._dynamo", disable)
     return cast(F, call)

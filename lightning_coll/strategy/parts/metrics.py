@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
+from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from lightning_coll.comm.groups import groups
 from lightning_coll.engines.evaluation import tensors
 from lightning_coll.engines.evaluation.by_name import Entry, reduce_by_name
+from lightning_coll.local.eager import skip_frame
 from lightning_coll.local.logs import get_logger
 from lightning_coll.strategy.internals import meeting_points
 from lightning_coll.strategy.internals.logged_values import Ledger, active_store, reading_line, stores
@@ -32,6 +34,10 @@ class Metrics(Part):
     _first_batch = True
     _has_logger = False
     _warned = False
+
+    def before_process_group(self) -> None:
+        # Our gather is a graph break, which torch 2.12 cannot make in a frame that has read ``group.WORLD``.
+        skip_frame(LightningModule.all_gather)
 
     def reduce(self, tensor: Any, group: Any, reduce_op: Any) -> Any:
         if not isinstance(tensor, Tensor) or self._alone("strategy.reduce"):
