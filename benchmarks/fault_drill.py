@@ -14,7 +14,6 @@ import random
 import re
 import shutil
 import signal
-import socket
 import sys
 import tempfile
 import time
@@ -37,6 +36,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_coll import CollStrategy
 from lightning_coll.callbacks import RankZeroCheckpoint
+from lightning_coll.local.ports import ReservedPort
 
 DEADLINE_S = 120.0
 PROBLEMS = (
@@ -129,10 +129,9 @@ class Job:
         self.codes: dict[int, int] = {}
         self._leftovers = temporaries(folder)
         folder.mkdir(exist_ok=True)
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        self._port = ReservedPort()
         sys.stdout.flush()
-        self.pids = [self._fork(rank, world, port, grad_sync) for rank in range(world)]
+        self.pids = [self._fork(rank, world, self._port.number, grad_sync) for rank in range(world)]
 
     def _fork(self, rank: int, world: int, port: int, grad_sync: str) -> int:
         if pid := os.fork():

@@ -9,7 +9,6 @@ import argparse
 import logging
 import multiprocessing
 import os
-import socket
 import statistics
 import sys
 import tempfile
@@ -38,6 +37,7 @@ from lightning_coll.engines.watchdog.verdicts import judge
 from lightning_coll.examples.faults import FAULTY_STEP, Faulty, Samples
 from lightning_coll.examples.gpt import GPT
 from lightning_coll.examples.text import TextData
+from lightning_coll.local.ports import ReservedPort
 
 TARGET_SHARE = 0.01
 TARGET_END_S = 15.0
@@ -47,12 +47,10 @@ WARM_UP = 3
 
 def on_ranks(ranks: int, folder: Path, function: Callable[..., None], *arguments: Any) -> list[int | None]:
     """Fork the ranks, with their output in ``folder``, and return their exit codes."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = ReservedPort()
 
     def run(rank: int) -> None:
-        os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+        os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port.number))
         os.chdir(folder)
         os.dup2(os.open("console.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
         function(ranks, *arguments)

@@ -7,7 +7,6 @@ import importlib
 import os
 import pickle
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -21,6 +20,7 @@ import lightning.pytorch as pl
 import torch
 
 from lightning_coll import CollStrategy
+from lightning_coll.local.ports import ReservedPort
 
 _backend = "gloo"
 _world = 1
@@ -33,12 +33,6 @@ class Outcome:
     code: int
     value: object
     output: str
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def launch(function, world, *args, backend="gloo", timeout=180):
@@ -79,14 +73,14 @@ def has_gpu():
 
 
 def _fork_ranks(function, world, args, backend, timeout):
-    port = free_port()
+    port = ReservedPort()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         pids = []
         for rank in range(world):
             pids.append(os.fork())
             if pids[-1] == 0:
-                _be_rank(function, args, rank, world, port, backend, folder)
+                _be_rank(function, args, rank, world, port.number, backend, folder)
         codes = _reap(pids, timeout)
         outputs = [(folder / f"{rank}.out").read_text(errors="replace") for rank in range(world)]
         assert None not in codes, f"still running after {timeout} s:\n{_report(codes, outputs)}"

@@ -5,7 +5,6 @@ import ctypes
 import multiprocessing
 import os
 import signal
-import socket
 import sys
 import tempfile
 import time
@@ -18,6 +17,7 @@ import torch
 import torch._dynamo  # every optimizer imports it, which would cost each rank a second
 
 from benchmarks.compare.link import Link
+from lightning_coll.local.ports import ReservedPort
 
 _PR_SET_PDEATHSIG = 1
 _ANSWER_TIMEOUT_S = 900
@@ -36,10 +36,11 @@ class Job:
         self._folder = tempfile.TemporaryDirectory(prefix="coll-bench-", ignore_cleanup_errors=True)
         self._pipes: list[Connection] = []
         self._processes = []
-        context, port = multiprocessing.get_context("fork"), _free_port()
+        self._port = ReservedPort()
+        context = multiprocessing.get_context("fork")
         for rank in range(world):
             ours, theirs = context.Pipe()
-            environment = _environment(rank, world, port, device, link)
+            environment = _environment(rank, world, self._port.number, device, link)
             process = context.Process(target=self._be_rank, args=(function, theirs, rank, environment, link))
             process.start()
             theirs.close()
@@ -106,12 +107,6 @@ class Job:
         if link:
             link.enter(rank)
         function(pipe)
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def _environment(rank: int, world: int, port: int, device: str, link: Link | None) -> dict[str, str]:

@@ -8,6 +8,7 @@ import sys
 
 from lightning_coll.errors import ConfigError
 from lightning_coll.local.placement import MPI_LAUNCHERS, Placement, integer, read_placement
+from lightning_coll.local.ports import ReservedPort
 
 
 @functools.cache
@@ -27,7 +28,7 @@ def mpi_meeting_point(placement: Placement) -> tuple[str, int]:
             hosts = world.allgather(socket.gethostname())
             if placement.rank == 0:
                 address = address or ("127.0.0.1" if len(set(hosts)) == 1 else hosts[0])
-                port = port or _free_port()
+                port = port or _own_port().number
             return world.bcast((address, port))
         cause, fix = "mpi4py uses another MPI than this mpirun's", "Use the matching mpirun"
     if address and port:
@@ -44,7 +45,7 @@ def abort_mpi_at_exit() -> None:
         importlib.import_module("mpi4py.run").set_abort_status(1)
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("", 0))
-        return probe.getsockname()[1]
+@functools.cache
+def _own_port() -> ReservedPort:
+    """The cache keeps it reserved for as long as the process lives."""
+    return ReservedPort()
