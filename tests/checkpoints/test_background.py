@@ -44,7 +44,8 @@ class Uploads(CSVLogger):
 def training_goes_on(grad_sync):
     gate, history = Gate(), History()
     saver = RankZeroCheckpoint("run", "{step}", every_n_train_steps=3, save_top_k=-1, save_last=True)
-    fit(history, saver, At("on_train_batch_start", 5, gate.open), strategy={"grad_sync": grad_sync}, max_steps=6)
+    # Rank 0 gets to the end of step 6's backward pass only once every rank has looked at step 5's files.
+    fit(history, saver, At("on_after_backward", 5, gate.open), strategy={"grad_sync": grad_sync}, max_steps=6)
     assert history.files[5] == []
     assert names("run") == ["last.ckpt", "step=3.ckpt", "step=6.ckpt"], "fit returns only when all is on disk"
     for name, step in (("step=3", 3), ("step=6", 6), ("last", 6)):
