@@ -161,19 +161,23 @@ def a_slow_plugin_raises_no_alarm_in_the_background_or_in_the_search_for_last():
     Ending(2, run).assert_healthy()
 
 
-@side_by_side([600], [0])
-def test_long_work_between_two_runs_is_heard_of(seconds):
+@side_by_side((600, 3.5, 0.5, False), (0, 100, 0, True), (600, 0, 100, True))
+def test_long_work_between_two_runs_stops_the_clock_and_its_end_restarts_it(announced_s, inside_s, after_s, reported):
+    def work(seconds):
+        wait_until(lambda: any(Path().glob("watchdog-*")), seconds)
+
     def run():
         trainer = fit()
         TIMING.report_s = 2.5
         if trainer.global_rank == 0:
-            with trainer.strategy.long_work(seconds):
-                wait_until(lambda: any(Path().glob("watchdog-*")), 3.5 if seconds else 100)
+            with trainer.strategy.long_work(announced_s):
+                work(inside_s)
+            work(after_s)
         trainer.test(Scripted(), loader(), verbose=False)
 
     ending = Ending(2, run)
     assert ending.codes == [0, 0]
-    assert ("Rank 0 did not arrive: outside this run" in ending.console) == (seconds == 0)
+    assert ("Rank 0 did not arrive: outside this run" in ending.console) == reported
 
 
 def the_backends_own_timeout_does_not_cut_long_work_short():

@@ -274,7 +274,8 @@ def announce_long_work(ending: bool = False) -> None:
         if not ending:
             link.beat_now()
     elif link.last_beat is not None:
-        beat = link.stamp(replace(link.last_beat, idle_s=-long_work.spend()))
+        # Never zero: outside a run only a negative clock counts, and the end of long work is progress.
+        beat = link.stamp(replace(link.last_beat, idle_s=-max(long_work.spend(), TIMING.beat_s)))
         if not (0 in link.neighbours and link.processes[0].has_ended()):  # torch is loud about a closed store
             Attempt(lambda: link.board.exchange(beat)).finished(TIMING.confirm_s)
 
