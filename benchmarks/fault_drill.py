@@ -36,7 +36,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_coll import CollStrategy
 from lightning_coll.callbacks import RankZeroCheckpoint
-from lightning_coll.local.ports import ReservedPort
+from lightning_coll.comm.ports import ReservedPort
 
 DEADLINE_S = 120.0
 PROBLEMS = (

@@ -1,4 +1,4 @@
-"""What the watchdog costs the demo's step, what its judge costs at 1,024 ranks, and how soon a fault ends a job.
+"""What the watchdog costs the demo's step, what its leader costs at 1,024 ranks, and how soon a fault ends a job.
 
 A cost of 1% is below the noise of a step's time, so it is measured twice. *CPU time* is what all ranks' processes
 use, the store included, while their training threads sleep: that with the watchdog less that without. It is counted
@@ -28,16 +28,16 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch.utils.data import DataLoader
 
 from lightning_coll import CollStrategy
+from lightning_coll.comm.ports import ReservedPort
 from lightning_coll.engines.watchdog import report
-from lightning_coll.engines.watchdog.beats import Beat
-from lightning_coll.engines.watchdog.board import Board
-from lightning_coll.engines.watchdog.lookout import Lookout
+from lightning_coll.engines.watchdog.diagnosis import diagnose
+from lightning_coll.engines.watchdog.heartbeat import Heartbeat
+from lightning_coll.engines.watchdog.monitor import HeartbeatMonitor
+from lightning_coll.engines.watchdog.store import HeartbeatStore
 from lightning_coll.engines.watchdog.timing import TIMING
-from lightning_coll.engines.watchdog.verdicts import judge
 from lightning_coll.examples.faults import FAULTY_STEP, Faulty, Samples
 from lightning_coll.examples.gpt import GPT
 from lightning_coll.examples.text import TextData
-from lightning_coll.local.ports import ReservedPort
 
 TARGET_SHARE = 0.01
 TARGET_END_S = 15.0
@@ -119,27 +119,27 @@ def step_cost(options: argparse.Namespace, folder: Path) -> None:
 
 
 def judge_cost(size: int) -> None:
-    """One real judge and a real store; the other ranks' beats are posted from here. All but one are waiting."""
+    """One real leader and a real store; the other ranks' beats are posted from here. All but one are waiting."""
     store = dist.TCPStore("127.0.0.1", 0, is_master=True)
-    board = Board(store, "job", 0, size)
-    board.prepare()
-    lookout = Lookout(SimpleNamespace(rank=0, size=size, board=board, neighbours=[]), run=1)  # type: ignore[arg-type]
+    heartbeats = HeartbeatStore(store, "job", 0, size)
+    heartbeats.prepare()
+    monitor = HeartbeatMonitor(SimpleNamespace(rank=0, size=size, store=heartbeats, neighbours=[]), run=1)  # type: ignore[arg-type]
     cpu_s, looks, summary = 0.0, 20, ""
-    for pulse in range(1, looks + 1):
-        common = {"pulse": pulse, "step": "step 70", "starting": False, "idle_s": 60.0, "line": "train.py:90"}
+    for sequence in range(1, looks + 1):
+        common = {"sequence": sequence, "step": "step 70", "starting": False, "idle_s": 60.0, "line": "train.py:90"}
         waits = {"operation": "the gradients", "members": f"0-{size - 1}", "turn": ("0", 9), "waited_s": 60.0}
-        beats = [Beat(rank=rank, turns={"0": 9, "1": 70}, **common, **waits) for rank in range(size - 1)]
-        beats.append(Beat(rank=size - 1, turns={"0": 8, "1": 70}, **common))
+        beats = [Heartbeat(rank=rank, turns={"0": 9, "1": 70}, **common, **waits) for rank in range(size - 1)]
+        beats.append(Heartbeat(rank=size - 1, turns={"0": 8, "1": 70}, **common))
         store.multi_set([f"watchdog/job/beat/{beat.rank}" for beat in beats], [beat.encode() for beat in beats])
         store.check(["done"])
         start = time.process_time()
-        if scene := lookout.look(beats[0], TIMING.beat_s, 60):
-            found = judge(scene, 1800)
+        if scene := monitor.poll(beats[0], TIMING.beat_s, 60):
+            found = diagnose(scene, 1800)
         cpu_s += time.process_time() - start
         if scene and found:
             summary = report.summary(found, scene)
     print(f"\n| {size} simulated ranks | Result |\n|---|---|")
-    print(f"| The judge's CPU time during a stall | {cpu_s / (looks * TIMING.beat_s):.2%} of one core |")
+    print(f"| The leader's CPU time during a stall | {cpu_s / (looks * TIMING.beat_s):.2%} of one core |")
     print(f"| One beat | {len(beats[0].encode())} bytes |")
     print(f"| The report on the console | {len(summary.splitlines())} lines |")
 
@@ -175,7 +175,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9, help="pairs of fits")
     parser.add_argument("--steps", type=int, default=60, help="timed steps in a fit")
     parser.add_argument("--sleep", type=float, default=2.0, help="seconds over which a fit's CPU time is taken")
-    parser.add_argument("--simulated", type=int, default=1024, help="ranks that the judge is given, at least 2")
+    parser.add_argument("--simulated", type=int, default=1024, help="ranks that the leader is given, at least 2")
     options = parser.parse_args()
     if min(options.ranks, options.simulated) < 2 or min(options.rounds, options.steps, options.sleep) <= 0:
         parser.error("there must be at least 2 ranks, and counts and times must be positive")

@@ -7,6 +7,7 @@ defaults:
   - model: null
   - data: null
   - recipe: null
+  - lightning_package: null # lightning.pytorch
   - override hydra/job_logging: none
 
 seed: 0 # of the initial weights, and of the strategy unless it has its own

@@ -13,6 +13,10 @@ from hydra.core.config_store import ConfigStore
 Number = int | float | str
 OptionalNumber = int | float | str | bool | None
 
+# The group ``lightning_package`` may choose others.
+_COLL = "${oc.select:lightning_package.coll,lightning_coll}"
+_LIGHTNING = "${oc.select:lightning_package.lightning,lightning.pytorch}"
+
 
 @dataclass
 class Built:
@@ -23,7 +27,7 @@ class Built:
 
 @dataclass
 class StrategyConf(Built):
-    _target_: str = "lightning_coll.CollStrategy"
+    _target_: str = f"{_COLL}.CollStrategy"
     grad_sync: str = "all_reduce"
     shard_gradients: bool = True
     bucket_mb: float = 25.0
@@ -37,15 +41,21 @@ class StrategyConf(Built):
     sites: list[str] | None = None
     deterministic: str | bool | int | None = None
     seed: OptionalNumber = None
+    random_streams: str = "per_rank"
     micro_batches_per_step: OptionalNumber = None
     pin_cpus: Any = "auto"
     num_threads: OptionalNumber = None
     groups: Any = None  # a mapping, like ddp_kwargs: OmegaConf cannot merge into a typed one that is None
     exact_eval: bool = True
     hang_timeout_s: OptionalNumber = 1800.0
-    timeout: OptionalNumber = None
+    timeout: Any = None  # seconds, or a mapping with _target_: datetime.timedelta
     start_method: str = "popen"
+    bucket_cap_mb: OptionalNumber = None
+    broadcast_buffers: bool = True
     find_unused_parameters: bool = True
+    gradient_as_bucket_view: bool = False
+    static_graph: bool = False
+    model_averaging_period: OptionalNumber = None
     ddp_kwargs: Any = None
     process_group_backend: str | None = None
     # Objects: give each as a mapping with a _target_.
@@ -61,7 +71,7 @@ class StrategyConf(Built):
 
 @dataclass
 class RankLoggingConf(Built):
-    _target_: str = "lightning_coll.callbacks.RankLogging"
+    _target_: str = f"{_COLL}.callbacks.RankLogging"
     level: str | int = "INFO"
     console_ranks: Any = field(default_factory=lambda: [0])
     format: str = "text"
@@ -70,7 +80,7 @@ class RankLoggingConf(Built):
 
 @dataclass
 class CheckpointConf(Built):
-    _target_: str = "lightning_coll.callbacks.RankZeroCheckpoint"
+    _target_: str = f"{_COLL}.callbacks.RankZeroCheckpoint"
     background: bool = True
     dirpath: str | None = None
     filename: str | None = None
@@ -91,20 +101,20 @@ class CheckpointConf(Built):
 
 @dataclass
 class ReplicaCheckConf(Built):
-    _target_: str = "lightning_coll.callbacks.ReplicaCheck"
+    _target_: str = f"{_COLL}.callbacks.ReplicaCheck"
     every_n_steps: Number = 100
 
 
 @dataclass
 class NonFiniteGuardConf(Built):
-    _target_: str = "lightning_coll.callbacks.NonFiniteGuard"
+    _target_: str = f"{_COLL}.callbacks.NonFiniteGuard"
     action: str = "stop"
     max_skips: Number = 10
 
 
 @dataclass
 class CommStatsConf(Built):
-    _target_: str = "lightning_coll.callbacks.CommStats"
+    _target_: str = f"{_COLL}.callbacks.CommStats"
     every_n_steps: OptionalNumber = None
     straggler_threshold: float = 0.2
     timeline: bool = False
@@ -115,7 +125,7 @@ class CommStatsConf(Built):
 class TrainerConf(Built):
     """Without ``strategy`` and ``callbacks``, which are groups of their own."""
 
-    _target_: str = "lightning.pytorch.Trainer"
+    _target_: str = f"{_LIGHTNING}.Trainer"
     accelerator: Any = "auto"
     devices: Any = "auto"
     num_nodes: Number = 1

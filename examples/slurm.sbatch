@@ -23,4 +23,4 @@ export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK # some releases of srun do not in
 srun --kill-on-bad-exit lightning-coll-doctor --no-speed
 
 # A requeued job keeps its id, so it finds its own checkpoints. All nodes must see this folder.
-srun lightning-coll "hydra.run.dir=outputs/slurm-$SLURM_JOB_ID" "$@"
+srun --kill-on-bad-exit lightning-coll "hydra.run.dir=outputs/slurm-$SLURM_JOB_ID" "$@"

@@ -1,15 +1,13 @@
-"""Reads a text file of any size and encoding, a piece at a time."""
+"""Reads a text file of any size, a piece at a time."""
 
 import codecs
 import fcntl
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
-from functools import partial
 from pathlib import Path
 
-from lightning_coll import ConfigError, get_logger
-from lightning_coll.local.encoding import guess_encoding
+from lightning_coll import ConfigError
 
 BLOCK = 1 << 20
 
@@ -21,23 +19,26 @@ def as_utf8(path: Path, encoding: str | None = None) -> Path:
         problem = "is not a regular file" if path.exists() else "does not exist"
         raise ConfigError(f"{path} {problem}. Give the path of a text file.")
     try:
-        encoding = codecs.lookup(encoding or _encoding_of(path)).name
+        encoding = codecs.lookup(encoding or "utf-8").name
         if not any(text.strip() for text in pieces(path, encoding)):
             raise ConfigError(f"{path} is empty. Give the path of a file with text in it.")
         with path.open("rb") as file:
             is_ready = all(file.read(len(data)) == data for data in map(str.encode, pieces(path, encoding)))
             if is_ready and not file.read(1):
                 return path
-        get_logger(__name__).info("Reading %s as %s. If that is wrong, set data.encoding.", path, encoding)
         return cached(path, encoding, map(str.encode, pieces(path, encoding)))
     except (LookupError, UnicodeError) as error:
-        raise ConfigError(f"{path} cannot be read as {encoding}: {error}. Set data.encoding, e.g. to cp1252.") from None
+        raise ConfigError(
+            f"{path} cannot be read as {encoding}: {error}. If it is text, set data.encoding, e.g. to cp1252 or utf-16."
+        ) from None
 
 
 def pieces(path: Path, encoding: str = "utf-8") -> Iterator[str]:
     """The text, with LF line ends and no byte-order marks, cut where a line ends if one does."""
     with path.open(encoding=encoding) as file:
         while text := file.read(BLOCK) + file.readline(BLOCK):
+            if "\0" in text:  # UTF-16 with no byte-order mark can pass for UTF-8
+                raise UnicodeError("it has NUL characters")
             yield text.replace("\ufeff", "")
 
 
@@ -59,16 +60,3 @@ def cached(path: Path, how: object, content: Iterable[bytes]) -> Path:
                 file.writelines(content)
             copy.with_suffix(".partial").replace(copy)
     return copy
-
-
-def _encoding_of(path: Path) -> str:
-    """Judged by the first block that is not plain ASCII."""
-    with path.open("rb") as file:
-        blocks = iter(partial(file.read, BLOCK), b"")
-        sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
-        # Its end may cut a character in two, so try each place at which that one could end.
-        tail = file.read(3)
-    encoding = guess_encoding(*(sample + tail[:extra] for extra in range(len(tail) + 1)))
-    if encoding is None:
-        raise ConfigError(f"{path} does not look like text. Unpack or export it first, or set data.encoding.")
-    return encoding

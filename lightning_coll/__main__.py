@@ -1,6 +1,6 @@
 """``python -m lightning_coll`` is the ``lightning-coll`` command."""
 
-from lightning_coll.app.train import main
+from lightning_coll.cli.train import main
 
 if __name__ == "__main__":
     main()

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import torch
 import torch.distributed as dist
 
-from lightning_coll.local.placement import in_slurm_step, integer, joined, read_placement
+from lightning_coll.process.logs import get_logger
+from lightning_coll.process.placement import in_slurm_step, integer, joined, read_placement
+from lightning_coll.process.rank import get_global_rank, get_local_rank, get_world_size
 
 __all__ = [
     "barrier_if_distributed",
@@ -44,21 +46,6 @@ class DistInfo(NamedTuple):
     """None until the ranks have connected."""
     master_addr: str | None
     master_port: int | None
-
-
-def get_global_rank() -> int:
-    """This process's index in the whole job."""
-    return dist.get_rank() if dist.is_initialized() else read_placement().rank
-
-
-def get_local_rank() -> int:
-    """This process's index among the ranks of its host."""
-    return read_placement().local_rank if joined.local_rank is None else joined.local_rank
-
-
-def get_world_size() -> int:
-    """The number of ranks in the job."""
-    return dist.get_world_size() if dist.is_initialized() else read_placement().world_size
 
 
 def get_device() -> torch.device:
@@ -121,8 +108,6 @@ def rank0_print(*values: object, **options: Any) -> None:
 
 def rank0_log(message: object, *args: object, level: int = logging.INFO, logger: logging.Logger | None = None) -> None:
     """Log on rank 0 only, by default to this package's logger."""
-    from lightning_coll.local.logs import get_logger  # it imports this module
-
     if rank0():
         (logger or get_logger()).log(level, message, *args, stacklevel=2)
 

@@ -1,3 +1,6 @@
+import functools
+import gc
+import importlib
 import os
 
 # Ranks are forked from this process: it must start neither a thread pool nor CUDA.
@@ -8,13 +11,26 @@ if "TESTS_GIVEN_GPUS" not in os.environ:
     os.environ["TESTS_GIVEN_GPUS"] = os.environ.get("CUDA_VISIBLE_DEVICES", "all")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+if os.environ.get("TESTS_PACKAGE") == "pytorch_lightning":
+    importlib.import_module("tests.twins").redirect_test_imports()
+
 import lightning.pytorch  # noqa: F401
 import pytest
-import torch._dynamo  # noqa: F401  every optimizer imports it, which would cost each forked rank a second
+import torch._dynamo  # every optimizer imports it, which would cost each forked rank a second
+import torch.distributed.algorithms.ddp_comm_hooks
 from lightning.fabric.plugins.environments import MPIEnvironment
+from lightning.fabric.utilities import registry
+
+from lightning_coll.process.fingerprint import take_fingerprint
 
 # Looking for MPI starts it, which takes a second and does not survive a fork. Tests of MPI run commands.
 MPIEnvironment.detect = staticmethod(lambda: False)
+
+# Read the installed packages' metadata once, and not for each Trainer of each rank.
+registry.entry_points = functools.cache(registry.entry_points)
+registry.entry_points(group="lightning.pytorch.callbacks_factory")
+take_fingerprint(torch.device("cpu"))
+gc.freeze()
 
 
 @pytest.fixture(params=["gloo", "strict"])

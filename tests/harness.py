@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import functools
+import gc
 import importlib
 import os
 import pickle
@@ -15,12 +16,11 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
-import cloudpickle
 import lightning.pytorch as pl
 import torch
 
 from lightning_coll import CollStrategy
-from lightning_coll.local.ports import ReservedPort
+from lightning_coll.comm.ports import ReservedPort
 
 _backend = "gloo"
 _world = 1
@@ -40,12 +40,14 @@ def launch(function, world, *args, backend="gloo", timeout=180):
 
     No process group exists yet when the function starts.
     """
-    start = launch_afresh if backend == "nccl" else _fork_ranks
+    start = launch_afresh if backend == "nccl" else fork_ranks
     return start(function, world, args, backend, timeout)
 
 
 def launch_afresh(function, world, args, backend, timeout):
     """From a new interpreter that sees the GPUs. This one does not: CUDA cannot be used after it has been forked."""
+    import cloudpickle  # the quick GPU check does without it
+
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "job.pickle")
         file.write_bytes(cloudpickle.dumps((function, world, args, backend, timeout)))
@@ -57,7 +59,7 @@ def launch_afresh(function, world, args, backend, timeout):
 
 def serve_launch():
     file = Path(sys.argv[1])
-    file.write_bytes(pickle.dumps(_fork_ranks(*pickle.loads(file.read_bytes()))))
+    file.write_bytes(pickle.dumps(fork_ranks(*pickle.loads(file.read_bytes()))))
 
 
 def with_gpus(command):
@@ -72,7 +74,7 @@ def has_gpu():
     return torch.version.cuda is not None and run_command(with_gpus(probe)).returncode == 0
 
 
-def _fork_ranks(function, world, args, backend, timeout):
+def fork_ranks(function, world, args, backend, timeout):
     port = ReservedPort()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -83,18 +85,23 @@ def _fork_ranks(function, world, args, backend, timeout):
                 _be_rank(function, args, rank, world, port.number, backend, folder)
         codes = _reap(pids, timeout)
         outputs = [(folder / f"{rank}.out").read_text(errors="replace") for rank in range(world)]
-        assert None not in codes, f"still running after {timeout} s:\n{_report(codes, outputs)}"
         files = [folder / f"{rank}.pickle" for rank in range(world)]
         values = [pickle.loads(file.read_bytes()) if file.exists() else None for file in files]
-    return [Outcome(*fields) for fields in zip(codes, values, outputs, strict=True)]
+    outcomes = [Outcome(*fields) for fields in zip(codes, values, outputs, strict=True)]
+    assert None not in codes, f"still running after {timeout} s:\n{report(outcomes)}"
+    return outcomes
 
 
 def run_ranks(function, world, *args, **options):
     """As `launch`, but every rank must succeed; return their values."""
     outcomes = launch(function, world, *args, **options)
-    codes = [outcome.code for outcome in outcomes]
-    assert not any(codes), _report(codes, [outcome.output for outcome in outcomes])
+    assert not any(outcome.code for outcome in outcomes), report(outcomes)
     return [outcome.value for outcome in outcomes]
+
+
+def script(module):
+    """The newest torch has no ``torch.jit.script``."""
+    return torch.jit.script(module) if hasattr(torch.jit, "script") else module
 
 
 def current_backend():
@@ -150,6 +157,7 @@ def _be_rank(function, args, rank, world, port, backend, folder):
     global _backend, _world
     code = 1
     try:
+        gc.freeze()  # a full collection would copy every page of the parent's heap
         os.setsid()
         descriptor = os.open(folder / f"{rank}.out", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(descriptor, 1)
@@ -214,5 +222,5 @@ def _kill_group(pid):
         os.killpg(pid, signal.SIGKILL)
 
 
-def _report(codes, outputs):
-    return "\n".join(f"--- rank {i} (exit {codes[i]}) ---\n{text[-5000:]}" for i, text in enumerate(outputs))
+def report(outcomes):
+    return "\n".join(f"--- rank {i} (exit {one.code}) ---\n{one.output[-5000:]}" for i, one in enumerate(outcomes))

@@ -109,6 +109,13 @@ class StrictGroup(dist.ProcessGroup):
     def getBackendName(self):
         return "strict"
 
+    def abort(self):
+        """As on NCCL, this is the one way to give up collectives that were started."""
+        for work in list(_in_flight):
+            work._done = True
+        _in_flight.clear()
+        _dropped.clear()
+
     def allreduce(self, tensors, opts=None):
         tensors = [tensors] if isinstance(tensors, torch.Tensor) else tensors
         (flat,) = map(_flat, tensors)

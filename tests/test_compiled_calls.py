@@ -2,8 +2,8 @@
 
 import torch
 
-from tests.gradients.models import Net, fit
 from tests.harness import run_ranks
+from tests.parallel.models import Net, fit
 
 
 class Talkative(Net):

@@ -13,7 +13,7 @@ from lightning_coll import callbacks, collectives, ranks
 from tests.harness import run_command
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(language):
@@ -22,6 +22,7 @@ def blocks(language):
     return [pytest.param(code, id=page.stem) for page, code in found]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", blocks("python"))
 def test_scripts_run(code):
     Path("example.py").write_text(code)
@@ -54,7 +55,7 @@ def test_links_lead_somewhere(page):
 
 def test_every_page_option_and_public_name_is_in_the_manual():
     readme, manual = PAGES[0].read_text(), "".join(page.read_text() for page in PAGES)
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
     options = (ROOT / "docs/options.md").read_text()
     assert [
         name for name in inspect.signature(lightning_coll.CollStrategy).parameters if f"`{name}`" not in options

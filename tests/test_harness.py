@@ -2,10 +2,13 @@
 
 import os
 
+import pytest
+
 from lightning_coll import collectives
 from tests.harness import launch_afresh
 
 
+@pytest.mark.slow
 def test_a_closure_runs_in_a_new_interpreter_that_sees_the_given_gpus(monkeypatch):
     monkeypatch.setenv("TESTS_GIVEN_GPUS", "7")
     offset = 10

@@ -11,13 +11,14 @@ import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch._dynamo  # every optimizer imports it, which would cost each rank a second
+from typing_extensions import Self
 
 from benchmarks.compare.link import Link
-from lightning_coll.local.ports import ReservedPort
+from lightning_coll.comm.ports import ReservedPort
 
 _PR_SET_PDEATHSIG = 1
 _ANSWER_TIMEOUT_S = 900

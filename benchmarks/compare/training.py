@@ -103,7 +103,7 @@ class _Paced(pl.Callback):
         self.pacer, self.contender, self.step = pacer, contender, 0
 
     def setup(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
-        drain = trainer.strategy.gradients.finish_weights if self.contender.overlaps else lambda: None
+        drain = trainer.strategy.parallel.finish_weights if self.contender.overlaps else lambda: None
         self.pacer.start(lambda: trainer.save_checkpoint("benchmark.ckpt"), drain)
 
     def on_train_batch_end(self, trainer: pl.Trainer, module: _Synthetic, *_: Any) -> None:

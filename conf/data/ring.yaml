@@ -1,2 +1,2 @@
-_target_: lightning_coll.examples.gan.RingData
+_target_: ${oc.select:lightning_package.coll,lightning_coll}.examples.gan.RingData
 batch_size: 64

@@ -1,6 +1,6 @@
-_target_: lightning_coll.examples.text.TextData
+_target_: ${oc.select:lightning_package.coll,lightning_coll}.examples.text.TextData
 path: null # a text file; default: Python's own manual
-encoding: null # default: detected
+encoding: null # default: UTF-8
 context: ${oc.select:model.context,64}
 batch_size: 16
 val_windows: 512

@@ -1,3 +1,3 @@
-_target_: lightning_coll.examples.finetune.CausalLM
+_target_: ${oc.select:lightning_package.coll,lightning_coll}.examples.finetune.CausalLM
 name: distilbert/distilgpt2
 lr: 5.0e-5

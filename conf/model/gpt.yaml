@@ -1,4 +1,4 @@
-_target_: lightning_coll.examples.gpt.GPT
+_target_: ${oc.select:lightning_package.coll,lightning_coll}.examples.gpt.GPT
 context: 64
 width: 96
 layers: 2

@@ -5,6 +5,6 @@ defaults:
 
 default_root_dir: ${hydra:runtime.output_dir}
 logger:
-  _target_: lightning.pytorch.loggers.CSVLogger
+  _target_: ${oc.select:lightning_package.lightning,lightning.pytorch}.loggers.CSVLogger
   save_dir: ${hydra:runtime.output_dir}
   name: metrics

@@ -2,7 +2,7 @@
 
 from lightning.pytorch import Callback
 
-from lightning_coll.callbacks.comm_stats import CommStats
+from lightning_coll.callbacks.comm_stats.callback import CommStats
 from lightning_coll.callbacks.non_finite_guard import NonFiniteGuard
 from lightning_coll.callbacks.rank_logging import RankLogging
 from lightning_coll.callbacks.rank_zero_checkpoint import RankZeroCheckpoint

@@ -1,21 +1,23 @@
 """Names the rank and parameter where a NaN or inf first arose, and stops or skips the step."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_coll.callbacks.arguments import read_argument
-from lightning_coll.engines.gradients.replicas import SharedBuffers, writable
+from lightning_coll.engines.parallel.replicas import SharedBuffers, writable
 from lightning_coll.errors import ConfigError, NonFiniteError
-from lightning_coll.local.finite_log import FiniteLog
-from lightning_coll.local.logs import get_logger
-from lightning_coll.strategy import readers
+from lightning_coll.process import readers
+from lightning_coll.process.logs import get_logger
+from lightning_coll.process.readers import read_argument
 from lightning_coll.strategy.coll_strategy import CollStrategy
+from lightning_coll.strategy.loop_events import Order
 
 log = get_logger(__name__)
 
@@ -23,6 +25,52 @@ _LOSS = ""  # no parameter has this name
 # A scaler halves its scale at each overflow. After this many in a row, the scale is not the cause.
 _OVERFLOWS_IN_A_ROW = 30
 _RANKS_SHOWN = 4
+
+
+class _Page(NamedTuple):
+    step: int
+    labels: list[str]
+    finite: Tensor
+    arrival: Any
+    """On CUDA, the event after which ``finite`` can be read."""
+
+
+class FiniteLog:
+    """Finds the first non-finite tensor among those noted, without waiting for a GPU unless asked to."""
+
+    def __init__(self) -> None:
+        self._labels: list[str] = []
+        self._sums: list[Tensor] = []
+        self._pages: deque[_Page] = deque()
+
+    def note(self, label: str, tensor: Tensor) -> None:
+        """One pass over ``tensor``: a sum is finite only if all its terms are."""
+        values = tensor.detach()
+        values = values.coalesce().values() if values.is_sparse else values
+        values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+        self._labels.append(label)
+        self._sums.append(values.sum(dtype=torch.promote_types(values.dtype, torch.float32)))
+
+    def send(self, step: int) -> None:
+        """Start moving what was noted to the host."""
+        labels, sums, self._labels, self._sums = self._labels, self._sums, [], []
+        if sums:
+            device = sums[-1].device
+            finite = torch.stack([value.to(device, non_blocking=True) for value in sums]).isfinite()
+            on_host = finite.to("cpu", non_blocking=True)
+            arrival = torch.cuda.current_stream(device).record_event() if finite.is_cuda else None
+            self._pages.append(_Page(step, labels, on_host, arrival))
+
+    def read(self, wait: bool) -> Iterator[tuple[int, list[str]]]:
+        """For each ``send`` that has arrived: its step, and the labels of the non-finite tensors in their order."""
+        while self._pages:
+            step, labels, finite, arrival = self._pages[0]
+            if arrival is not None and not arrival.query():
+                if not wait:
+                    return
+                arrival.synchronize()
+            self._pages.popleft()
+            yield step, [] if finite.all() else list(compress(labels, (~finite).tolist()))
 
 
 class NonFiniteGuard(Callback):
@@ -66,8 +114,8 @@ class NonFiniteGuard(Callback):
         self._reset()
         self._unhooked = {param: name for name, param in pl_module.named_parameters()}
         self._buffers = SharedBuffers(pl_module) if self.action == "skip" else None
-        strategy.patches.wrap(strategy, "pre_backward", self._note_loss)  # on_before_backward gets it scaled
-        strategy.gradients.vetoes.append(lambda _: self._judge(strategy, may_skip=self.action == "skip"))
+        strategy.context.events.unscaled_loss.around(Order.CALLBACKS, self._note_loss)
+        strategy.parallel.core.vetoes.append(lambda _: self._judge(strategy, may_skip=self.action == "skip"))
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
@@ -90,7 +138,7 @@ class NonFiniteGuard(Callback):
     def on_save_checkpoint(self, trainer: Trainer, *_: Any) -> None:
         """A GPU answers late, and spoiled weights must not take the place of the last good checkpoint."""
         strategy = _strategy(trainer)
-        if self.action == "stop" and (self._hooks or self._unhooked) and not strategy.failing:
+        if self.action == "stop" and (self._hooks or self._unhooked) and not strategy.context.failing:
             self._catch_up(strategy)
 
     @override
@@ -110,17 +158,17 @@ class NonFiniteGuard(Callback):
         pre_backward(loss)
 
     def _catch_up(self, strategy: CollStrategy) -> None:
-        self._log.send(strategy.gradients.trainer.global_step)
+        self._log.send(strategy.context.trainer.global_step)
         self._read(strategy, wait=True)
         self._judge(strategy, may_skip=False)
 
     def _judge(self, strategy: CollStrategy, may_skip: bool) -> bool:
         """Agree on whether any rank has found something; return whether to skip the step."""
-        trainer = strategy.gradients.trainer
+        trainer = strategy.context.trainer
         self._log.send(trainer.global_step)
         self._read(strategy, wait=may_skip)
         self._stepped = True
-        if not strategy.control.vote("NonFiniteGuard", [self._finding is not None])[0]:
+        if not strategy.context.control.all_max("NonFiniteGuard", [self._finding is not None])[0]:
             return False
         report = self._report(strategy)
         if not may_skip or self.skipped >= self.max_skips:
@@ -141,7 +189,7 @@ class NonFiniteGuard(Callback):
         return True
 
     def _read(self, strategy: CollStrategy, wait: bool) -> None:
-        scaler = strategy.gradients.scaler
+        scaler = strategy.parallel.scaler
         for step, bad in self._log.read(wait):
             names = [name for name in bad if name != _LOSS]
             if bad and _LOSS not in bad and scaler is not None and scaler.is_enabled():
@@ -156,14 +204,14 @@ class NonFiniteGuard(Callback):
     def _report(self, strategy: CollStrategy) -> str:
         # A GPU answers late, and a rank that merely caught the NaN from the average may have answered first.
         self._read(strategy, wait=True)
-        findings, self._finding = strategy.control.gather("NonFiniteGuard's report", self._finding), None
+        findings, self._finding = strategy.context.control.gather("NonFiniteGuard's report", self._finding), None
         step = min(finding[0] for finding in findings if finding)
         lines = [
             f"  rank {rank}: {finding[1]}" for rank, finding in enumerate(findings) if finding and finding[0] == step
         ]
         if lines[_RANKS_SHOWN:]:
             lines[_RANKS_SHOWN:] = [f"  and {len(lines) - _RANKS_SHOWN} more ranks"]
-        module = strategy.gradients.module
+        module = strategy.context.module
         if step == module.global_step:  # no update has come since
             spoiled = (name for name, param in module.named_parameters() if not torch.isfinite(param).all())
             lines += [f"  Parameter {name!r} itself was not finite before this step." for name in list(spoiled)[:1]]

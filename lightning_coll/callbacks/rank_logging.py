@@ -14,14 +14,14 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
-from lightning_coll.callbacks.arguments import read_argument
 from lightning_coll.callbacks.reporting import gather, log_table
 from lightning_coll.errors import ConfigError
-from lightning_coll.local import affinity, devices
-from lightning_coll.local.logs import FILE_ONLY, get_logger, router
-from lightning_coll.strategy import readers
+from lightning_coll.process import affinity, devices, readers
+from lightning_coll.process.logs import FILE_ONLY, get_logger, router
+from lightning_coll.process.readers import read_argument
+from lightning_coll.process.run_folder import hydra_folder, local_folder
 from lightning_coll.strategy.coll_strategy import CollStrategy
-from lightning_coll.strategy.run_folder import hydra_folder, local_folder, trainer_folder
+from lightning_coll.strategy.process.adapter import trainer_folder
 
 log = get_logger(__name__)
 
@@ -165,7 +165,7 @@ def _dirpath(value: Any) -> Path:
 def _level(value: Any) -> int:
     if isinstance(value, int):
         return max(1, readers.index(value))  # on a logger, 0 would mean "as its parent"
-    return logging.getLevelNamesMapping()[readers.one_of(*_LEVELS)(value).upper()]
+    return getattr(logging, readers.one_of(*_LEVELS)(value).upper())
 
 
 def _ranks(value: Any) -> list[int] | None:

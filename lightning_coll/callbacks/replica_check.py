@@ -10,12 +10,13 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from typing_extensions import override
 
-from lightning_coll.callbacks.arguments import read_argument
 from lightning_coll.callbacks.reporting import gather
+from lightning_coll.engines.parallel.digest import checksums
+from lightning_coll.engines.parallel.replicas import shared_parameters
 from lightning_coll.errors import ConfigError, RankMismatchError
-from lightning_coll.local.affinity import format_cpus as format_spans
-from lightning_coll.local.checksum import checksums
-from lightning_coll.strategy import readers
+from lightning_coll.process import readers
+from lightning_coll.process.affinity import format_cpus as format_spans
+from lightning_coll.process.readers import read_argument
 from lightning_coll.strategy.coll_strategy import CollStrategy
 
 _ABSENT = "absent"
@@ -67,9 +68,9 @@ class ReplicaCheck(Callback):
         if trainer.world_size == 1:
             return
         if isinstance(trainer.strategy, CollStrategy):
-            if not trainer.strategy.gradients.replicas_agree:
+            if not trainer.strategy.parallel.core.replicas_agree:
                 return
-            trainer.strategy.gradients.finish_weights()
+            trainer.strategy.parallel.finish_weights()
         step = self._checked_at = trainer.global_step
         rates, weights = _learning_rates(trainer), _parameter_digests(module)
         whole = hashlib.blake2b(repr((rates, weights)).encode(), digest_size=16).digest()
@@ -97,9 +98,8 @@ def _learning_rates(trainer: Trainer) -> dict[str, str]:
 
 
 def _parameter_digests(module: torch.nn.Module) -> dict[str, str]:
-    local = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
-    shared = {f"Parameter {name!r}": value for name, value in module.named_parameters() if name not in local}
-    return dict(zip(shared, map(str, checksums(list(shared.values()))), strict=True))
+    names = shared_parameters(module)
+    return {f"Parameter {name!r}": str(sums) for name, sums in zip(names.values(), checksums(list(names)), strict=True)}
 
 
 def _first_difference(ranks: Sequence[dict[str, str]], show: bool) -> str | None:

@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 
-from lightning_coll.local.logs import FILE_ONLY
-from lightning_coll.local.tables import format_table
+from lightning_coll.process.logs import FILE_ONLY
 from lightning_coll.strategy.coll_strategy import CollStrategy
 
 T = TypeVar("T")
@@ -19,7 +18,7 @@ _CONSOLE_ROWS = 32
 def gather(trainer: Trainer, call: str, value: T) -> list[T]:
     """Every rank's picklable ``value``, in rank order, under any strategy."""
     if isinstance(trainer.strategy, CollStrategy):
-        return trainer.strategy.control.gather(call, value)
+        return trainer.strategy.context.control.gather(call, value)
     values: list[Any] = [value] * trainer.world_size
     if trainer.world_size > 1:
         dist.all_gather_object(values, value)
@@ -33,3 +32,10 @@ def log_table(log: logging.Logger, title: str, rows: Sequence[Mapping[str, objec
     else:
         log.info("%s (the first %d of %d)\n%s", title, _CONSOLE_ROWS, len(rows), format_table(rows[:_CONSOLE_ROWS]))
         log.info("%s (the rest)\n%s", title, format_table(rows[_CONSOLE_ROWS:]), extra=FILE_ONLY)
+
+
+def format_table(rows: Sequence[Mapping[str, object]]) -> str:
+    """Align rows under their keys, which the first row gives."""
+    cells = [list(rows[0]), *([str(value) for value in row.values()] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)

@@ -9,24 +9,33 @@ Members agree on a call before they check its arguments, so that a wrong argumen
 import operator
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any, Generic, Literal, NamedTuple, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Generic, Literal, TypedDict, TypeVar, overload
 
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import (
+    NamedTuple,  # generic on Python 3.10 too
+    Unpack,
+)
 
-from lightning_coll.collectives.agreement import agree_on_transfer, describe, not_a_member
 from lightning_coll.collectives.handle import Handle, on_stream
 from lightning_coll.collectives.operand import Operand, is_read_only, summarize
 from lightning_coll.collectives.reduction import Reduction
 from lightning_coll.comm.backend import Transfer
+from lightning_coll.comm.calls import turns
+from lightning_coll.comm.group import describe, not_a_member
 from lightning_coll.comm.groups import Group, groups
-from lightning_coll.local.eager import never_compiled
+from lightning_coll.errors import RankMismatchError
+from lightning_coll.process.eager import never_compiled
 from lightning_coll.ranks import get_global_rank
 
 A = TypeVar("A", Tensor, np.ndarray)
 _Stream = torch.cuda.Stream | None
 _Started = tuple[Transfer, Callable[[], Any]]
+
+before_gather_v: list[Callable[[Any, Any], tuple[Any, Any]]] = []
+"""Each may take rows out of ``all_gather_v``'s data and sizes. Evaluation removes its repeated samples."""
 
 
 class _Where(TypedDict, total=False):
@@ -60,14 +69,14 @@ def all_reduce(
     def start() -> _Started:
         encoded = reduction.encode(operand.flat(group.device))
         if reduction.native is not None:
-            transfer = group.wire.all_reduce(encoded, call, reduction.native)
+            transfer = group.comm.all_reduce(encoded, call, reduction.native)
         else:
             rows = _rows(encoded.split(-(-encoded.numel() // group.size) or 1), group.size)
             received = torch.empty_like(rows)
             # Waiting here keeps the order of launches the same on all ranks, however they order their waits.
-            group.wire.all_to_all(received.view(-1), rows.view(-1), call).wait()
+            group.comm.all_to_all(received.view(-1), rows.view(-1), call).wait()
             rows[group.rank] = reduction.fold(received)
-            transfer = group.wire.all_gather(rows.view(-1), call)
+            transfer = group.comm.all_gather(rows.view(-1), call)
             encoded = rows.view(-1)[: encoded.numel()]
         return transfer, lambda: data if group.size == 1 else operand.overwrite(reduction.decode(encoded))
 
@@ -97,7 +106,7 @@ def broadcast(
 
     def start() -> _Started:
         flat = operand.flat(group.device)
-        transfer = group.wire.broadcast(flat.view(torch.uint8), source, call)
+        transfer = group.comm.broadcast(flat.view(torch.uint8), source, call)
         return transfer, lambda: data if source == group.rank else operand.overwrite(flat)
 
     return _run(start, operand, group, async_op, stream)
@@ -122,10 +131,10 @@ def reduce_scatter(
         shares = reduction.encode(operand.flat(group.device)).view(operand.tensor.shape or 1).tensor_split(group.size)
         shape, rows = shares[group.rank].shape, _rows(shares, group.size)
         if reduction.native == torch.distributed.ReduceOp.SUM:
-            transfer, received = group.wire.reduce_scatter(rows.view(-1), call), rows[group.rank, None]
+            transfer, received = group.comm.reduce_scatter(rows.view(-1), call), rows[group.rank, None]
         else:
             received = torch.empty_like(rows)
-            transfer = group.wire.all_to_all(received.view(-1), rows.view(-1), call)
+            transfer = group.comm.all_to_all(received.view(-1), rows.view(-1), call)
         return transfer, lambda: operand.new(reduction.decode(reduction.fold(received[:, : shape.numel()])).view(shape))
 
     return _run(start, operand, group, async_op, stream)
@@ -169,11 +178,13 @@ def all_gather_v(
     ``sizes`` cuts this rank's rows into any number of segments; by default they are one. A 0-d input is one row.
     """
     group = groups.resolve(group)
+    for adjust in before_gather_v:
+        data, sizes = adjust(data, sizes)
     is_array = isinstance(data, Tensor | np.ndarray)
     length, *row_shape = (data.shape or (1,)) if is_array else (0,)
     kind = summarize(data).partition("[")[0]
     call = describe("all_gather_v", group, f"{kind}[{', '.join(map(str, ['any', *row_shape]))}]" if is_array else kind)
-    agree_on_transfer(call, group)
+    _agree_on_transfer(call, group)
     lengths, segments = zip(*group.control.gather(call, (length, _segments(sizes, length))), strict=True)
     operand = Operand(data, "all_gather_v")
     for rank, problem in zip(group.ranks, segments, strict=True):
@@ -202,8 +213,23 @@ def _agree(
 ) -> tuple[Group, str, Operand]:
     group = groups.resolve(group)
     call = describe(name, group, summarize(data), *details)
-    agree_on_transfer(call, group, cannot_write=writes and is_read_only(data))
+    _agree_on_transfer(call, group, cannot_write=writes and is_read_only(data))
     return group, call, Operand(data, name)
+
+
+def _agree_on_transfer(call: str, group: Group, cannot_write: bool = False) -> None:
+    """Raise unless every member is in ``call``, at the same place on the data channel, with room for the result."""
+    turn = 0 if group.process_group is None else turns().get(group.process_group.group_name, 0)
+    culprit = group.ranks[group.rank] if cannot_write else -1
+    latest, negated_earliest, culprit = group.control.all_max(call, [turn, -turn, culprit])
+    if latest != -negated_earliest:
+        counts = dict(zip(group.ranks, group.control.gather(call, turn), strict=True))
+        raise RankMismatchError(
+            f"{call} would be paired with another transfer: so far the ranks have started {counts}. "
+            "Call it outside the backward pass, where gradients may leave at different moments on each rank."
+        )
+    if culprit >= 0:
+        raise ValueError(f"{call} works in place, but rank {culprit} passed read-only or expanded data. Pass a copy.")
 
 
 def _run(start: Callable[[], _Started], operand: Operand, group: Group, async_op: bool, stream: _Stream) -> Any:
@@ -238,7 +264,7 @@ def _gather_rows(operand: Operand, width: int, group: Group, call: str) -> tuple
     row = raw.view(group.size, width * own.itemsize)[group.rank]
     row[: own.nbytes] = own.view(torch.uint8)
     row[own.nbytes :] = 0
-    return group.wire.all_gather(raw, call), flat.view(group.size, width)
+    return group.comm.all_gather(raw, call), flat.view(group.size, width)
 
 
 def _segments(sizes: Any, length: int) -> list[int] | str:

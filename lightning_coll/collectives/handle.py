@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 import torch
 
 from lightning_coll.comm.backend import Transfer
-from lightning_coll.local.eager import never_compiled
+from lightning_coll.process.eager import never_compiled
 
 T = TypeVar("T")
 

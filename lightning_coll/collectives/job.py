@@ -13,7 +13,7 @@ import torch.distributed as dist
 from lightning_coll.comm.groups import groups
 from lightning_coll.comm.startup import close_world, meeting_point, open_world
 from lightning_coll.errors import ConfigError
-from lightning_coll.local.placement import joined, read_placement
+from lightning_coll.process.placement import joined, read_placement
 from lightning_coll.ranks import get_device, get_global_rank, get_world_size
 
 
@@ -47,8 +47,8 @@ def init(backend: str | None = None, *, timeout_s: float = 1800.0) -> AbstractCo
     else:
         torch.cuda.set_device(device)
     meeting = meeting_point(placement) if placement.world_size > 1 else None
-    timeout = timedelta(seconds=timeout_s)
-    open_world(backend, placement.rank, placement.world_size, meeting, device, timeout)
+    timeout, one_host = timedelta(seconds=timeout_s), placement.local_size == placement.world_size
+    open_world(backend, placement.rank, placement.world_size, meeting, device, timeout, one_host)
     joined.device = joined.device or device
     groups.attach(timeout)
     on_exit.callback(finalize)
@@ -57,10 +57,10 @@ def init(backend: str | None = None, *, timeout_s: float = 1800.0) -> AbstractCo
 
 def finalize() -> None:
     """Wait for all ranks, unless an exception is being handled, and destroy every group. Safe to repeat."""
-    failed = sys.exception() is not None
+    failed = sys.exc_info()[1] is not None
     try:
         if joined.barrier is not None and dist.is_initialized() and not (failed or groups.inherited):
-            groups.resolve(None).control.vote("finalize")
+            groups.resolve(None).control.all_max("finalize")
     except BaseException:
         close_world(failed=True)
         raise

@@ -3,12 +3,12 @@
 import pickle
 from typing import Any, Literal, TypeVar, overload
 
-from lightning_coll.collectives.agreement import describe, not_a_member
 from lightning_coll.collectives.handle import Handle
 from lightning_coll.comm.backend import Transfer
+from lightning_coll.comm.group import describe, not_a_member
 from lightning_coll.comm.groups import Group, groups
 from lightning_coll.errors import CollError
-from lightning_coll.local.eager import never_compiled
+from lightning_coll.process.eager import never_compiled
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ def barrier(*, group: str | Group | None = None, async_op: bool = False) -> Hand
     """Wait until every member has called this, with ``async_op=True`` too. It does not wait for work on a GPU."""
     group = groups.resolve(group)
     call = describe("barrier", group)
-    group.control.vote(call)
+    group.control.all_max(call)
     return Handle(Transfer(call, group.ranks), lambda: None, None) if async_op else None
 
 
@@ -33,11 +33,10 @@ def broadcast_object(value: T, root: int | None = None, *, group: str | Group | 
     root = group.ranks[0] if root is None else root
     call = describe("broadcast_object", group, f"root={root}")
     if root not in group:
-        group.control.vote(call)
+        group.control.all_max(call)
         raise not_a_member(root, group)
     if group.size == 1:
-        group.control.vote(call)
-        return value
+        return group.control.broadcast(call, value)
     is_root = group.ranks[group.rank] == root
     message = group.control.broadcast(call, _pack(value) if is_root else b"", root)
     return value if is_root and isinstance(message, bytes) else _unpack(message, root)

@@ -1,1 +1,1 @@
-"""Layer 1: backend differences, the control channel and the record of calls in flight."""
+"""Process groups, what differs between backends, the control channel and the record of calls in flight."""

@@ -5,21 +5,37 @@ Nothing here is checked across ranks. Every backend other than gloo is treated a
 
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_coll.comm.calls import Turn, take_turn, waiting
-
-# torch 2.13 renamed both and deprecated the old names.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+from lightning_coll.process.versions import all_gather_single, reduce_scatter_single
 
 _SMALL_BYTES = 2**18  # below this, gloo's all-reduce spends longer on its hand-overs than on the data
 _TAG = 0x636F6C6C  # apart from a user's own sends
 
 Allocate = Callable[[int, torch.dtype], Tensor]
+
+_unfinished: "WeakSet[Transfer]" = WeakSet()
+
+
+def has_transfers() -> bool:
+    """Whether any is still in flight."""
+    return bool(_unfinished)
+
+
+def forget_transfers() -> None:
+    """Their groups are gone."""
+    _unfinished.clear()
+
+
+def land_transfers() -> None:
+    """Wait for the data of all that are in flight. What was to follow each is left to its ``wait``."""
+    for transfer in list(_unfinished):
+        transfer.land()
 
 
 class Transfer:
@@ -31,6 +47,8 @@ class Transfer:
         self._works = works
         self._turn = turn
         self._afterwards: list[Callable[[], object]] = []
+        if works:
+            _unfinished.add(self)
 
     def then(self, action: Callable[[], object]) -> "Transfer":
         """Run ``action`` once, in the first ``wait``, after the data has arrived."""
@@ -39,21 +57,25 @@ class Transfer:
 
     def wait(self) -> None:
         """On CUDA this orders the current stream behind the transfer; on CPU it blocks."""
-        works, self._works = self._works, ()
-        if works:
-            with waiting(self._label, self._ranks, self._turn):
-                for work in works:
-                    work.wait()
+        self.land()
         afterwards, self._afterwards = self._afterwards, []
         for action in afterwards:
             action()
 
+    def land(self) -> None:
+        works, self._works = self._works, ()
+        if works:
+            _unfinished.discard(self)
+            with waiting(self._label, self._ranks, self._turn):
+                for work in works:
+                    work.wait()
 
-class Wire:
+
+class Communicator:
     """The data channel of one group, for its members. With no process group there is one rank."""
 
     total_bytes_sent: ClassVar[int] = 0
-    """What this process has sent over all its wires, counted as a ring algorithm would send it."""
+    """What this process has sent over all its communicators, counted as a ring algorithm would send it."""
 
     def __init__(self, process_group: dist.ProcessGroup | None) -> None:
         self.process_group = process_group
@@ -84,7 +106,8 @@ class Wire:
             return self._start(label, flat, 1, lambda: self._swap([slices[self.rank]] * self.size, slices))
         if self.is_gloo:  # its all-gather copies through temporaries and takes three times as long
             return self._start(label, flat, 1, lambda: [self._broadcast(slices[i], i) for i in range(self.size)])
-        return self._start(label, flat, 1, lambda: [_all_gather(flat, slices[self.rank], self.process_group, True)])
+        own = slices[self.rank]
+        return self._start(label, flat, 1, lambda: [all_gather_single(flat, own, self.process_group, True)])
 
     def all_to_all(self, received: Tensor, flat: Tensor, label: str) -> Transfer:
         """Send slice ``i`` of ``flat`` to rank ``i``; slice ``i`` of ``received`` comes from rank ``i``."""
@@ -98,11 +121,11 @@ class Wire:
         own = flat.view(self.size, flat.numel() // self.size)[self.rank]
         if not self.is_gloo or self.size == 1:
             op = dist.ReduceOp.SUM
-            return self._start(label, flat, 1, lambda: [_reduce_scatter(own, flat, op, self.process_group, True)])
+            return self._start(label, flat, 1, lambda: [reduce_scatter_single(own, flat, op, self.process_group, True)])
         # gloo's own reduce-scatter is an all-reduce of a copy.
-        received = torch.empty_like(flat)
-        others = [part for i, part in enumerate(received.view(self.size, own.numel())) if i != self.rank]
-        return self.all_to_all(received, flat, label).then(lambda: [own.add_(part) for part in others])
+        transfer, parts = self.trade_slices(flat, label, lambda count, _: flat.new_empty(count))
+        del parts[self.rank]
+        return transfer.then(lambda: [own.add_(part) for part in parts])
 
     def trade_slices(self, flat: Tensor, label: str, allocate: Allocate) -> tuple[Transfer, list[Tensor]]:
         """Fetch this rank's slice of every rank's ``flat``, with no arithmetic. The slices are in rank order."""
@@ -111,7 +134,7 @@ class Wire:
             received = allocate(flat.numel(), flat.dtype)
             return self.all_to_all(received, flat, label), list(received.view_as(slices))
         # gloo's all-to-all would also copy the slice that stays here.
-        parts = list(allocate(flat.numel() - slices.shape[1], flat.dtype).view(-1, slices.shape[1]))
+        parts = list(allocate(flat.numel() - slices.shape[1], flat.dtype).view(self.size - 1, slices.shape[1]))
         parts.insert(self.rank, slices[self.rank])
         return self._start(label, flat, 1, lambda: self._swap(slices, parts)), parts
 
@@ -138,6 +161,6 @@ class Wire:
     def _start(self, label: str, flat: Tensor, passes: int, launch: Callable[[], Sequence[Any]]) -> Transfer:
         if self.size == 1 or flat.numel() == 0:
             return Transfer(label, self.ranks)
-        Wire.total_bytes_sent += passes * flat.nbytes * (self.size - 1) // self.size
+        Communicator.total_bytes_sent += passes * flat.nbytes * (self.size - 1) // self.size
         turn = take_turn(self.process_group)
         return Transfer(label, self.ranks, launch(), turn)

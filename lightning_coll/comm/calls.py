@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from lightning_coll.local.call_site import user_line
+from lightning_coll.process.call_site import user_line
 
 Turn = tuple[str, int]
 """The name of a process group, and a count of the collectives launched on it."""
@@ -80,11 +80,12 @@ class waiting:
         if exception is not None and is_lost_peer(exception):
             _broken = self._call
             line = user_line()
-            exception.add_note(
+            advice = (
                 f"Another rank exited while this one waited in {self._call.operation}{f' at {line}' if line else ''}. "
                 "If that rank failed, its own error is the cause. If it simply reached the end of the script, this "
                 "call ran on some ranks only: every rank must call it."
             )
+            exception.args = (f"{exception}\n{advice}",)
 
 
 def is_lost_peer(exception: BaseException) -> bool:

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from lightning_coll.comm.calls import take_turn, waiting
 from lightning_coll.errors import RankMismatchError
-from lightning_coll.local.call_site import user_line
+from lightning_coll.process.call_site import user_line
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ class _Frames:
 
 
 class ControlChannel:
-    """Votes and small objects among ``ranks``. With no process group there is one rank, and nothing is sent."""
+    """Integers and small objects among ``ranks``. With no process group there is one rank, and nothing is sent."""
 
     def __init__(self, ranks: Sequence[int], process_group: dist.ProcessGroup | None) -> None:
         self.ranks = tuple(ranks)
@@ -72,7 +72,7 @@ class ControlChannel:
     def __reduce__(self) -> tuple:
         return type(None), ()  # a connection cannot travel, but what refers to it may
 
-    def vote(self, call: str, values: Sequence[int] = (), shown: str | None = None) -> list[int]:
+    def all_max(self, call: str, values: Sequence[int] = (), shown: str | None = None) -> list[int]:
         """Check that all ranks are in ``call``, and return each value's maximum. With no values, a barrier.
 
         ``shown`` stands for the call and its line in reports; unlike ``call``, it may differ between ranks.
@@ -90,7 +90,7 @@ class ControlChannel:
         return result
 
     def any_of(self, call: str, flags: Sequence[bool]) -> list[bool]:
-        """OR any number of flags. Unchecked: it must directly follow a vote."""
+        """OR any number of flags. Unchecked: it must directly follow ``all_max``."""
         merged = np.array(flags, dtype=np.uint8)
         if self.process_group is not None:
             with self._blocking(call):
@@ -99,12 +99,12 @@ class ControlChannel:
 
     def gather(self, call: str, value: T) -> list[T]:
         """Return every rank's picklable ``value``, in rank order."""
-        self.vote(call)
+        self.all_max(call)
         return self._gather(call, value)
 
     def gather_to_first(self, call: str, value: T) -> list[T]:
         """As ``gather``, for large values: the other ranks get an empty list."""
-        self.vote(call)
+        self.all_max(call)
         if self.process_group is None:
             return [value]
         values: Any = [None] * len(self.ranks) if dist.get_rank() == self.ranks[0] else None
@@ -114,7 +114,7 @@ class ControlChannel:
 
     def broadcast(self, call: str, value: T, root: int = 0) -> T:
         """Return the picklable ``value`` of global rank ``root``."""
-        self.vote(call)
+        self.all_max(call)
         box = [value]
         if self.process_group is not None:
             with self._blocking(call):
@@ -145,4 +145,4 @@ class ControlChannel:
 
 @lru_cache(maxsize=1024)
 def _hash(call: str) -> int:
-    return int.from_bytes(hashlib.blake2b(call.encode(), digest_size=7).digest())
+    return int.from_bytes(hashlib.blake2b(call.encode(), digest_size=7).digest(), "big")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from lightning_coll.comm.backend import Wire
+from lightning_coll.comm.backend import Communicator
 from lightning_coll.comm.control import ControlChannel
 from lightning_coll.errors import GroupError
 from lightning_coll.ranks import get_global_rank
@@ -16,7 +16,7 @@ BUILT_IN = ("world", "host", "leaders")
 
 
 class Channels(NamedTuple):
-    wire: Wire
+    comm: Communicator
     control: ControlChannel
 
 
@@ -47,16 +47,16 @@ class Group:
     @property
     def rank(self) -> int:
         """This process's rank within the group."""
-        return self.wire.rank
+        return self.comm.rank
 
     @property
     def process_group(self) -> dist.ProcessGroup | None:
         """The group to pass to ``torch.distributed``. None in a lone process that has not called ``init``."""
-        return self.wire.process_group
+        return self.comm.process_group
 
     @property
-    def wire(self) -> Wire:
-        return self.channels().wire
+    def comm(self) -> Communicator:
+        return self.channels().comm
 
     @property
     def control(self) -> ControlChannel:
@@ -91,3 +91,13 @@ def definition_problem(name: object, members: object, world_size: int) -> str | 
     if min(members) < 0 or max(members) >= world_size:
         return f"a rank is out of range. This job has ranks 0 to {world_size - 1}."
     return None
+
+
+def describe(name: str, group: Group, *details: str) -> str:
+    """The text that members compare, and that errors and hang reports show."""
+    arguments = ", ".join(details if group.name == "world" else (*details, f"group={group.name!r}"))
+    return f"{name}({arguments})" if arguments else name
+
+
+def not_a_member(root: object, group: Group) -> GroupError:
+    return GroupError(f"root={root!r} is not in the group {group.name!r}. Give one of the global ranks {group.ranks}.")

@@ -3,7 +3,7 @@
 import operator
 import os
 import socket
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -12,13 +12,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_coll.comm.backend import Wire
+from lightning_coll.comm.backend import Communicator, forget_transfers
 from lightning_coll.comm.calls import forget_turns, waiting
 from lightning_coll.comm.control import ControlChannel
 from lightning_coll.comm.group import BUILT_IN, Channels, Group, definition_problem
 from lightning_coll.errors import GroupError
-from lightning_coll.local.eager import never_compiled
-from lightning_coll.local.placement import joined, read_placement
+from lightning_coll.process.eager import never_compiled
+from lightning_coll.process.placement import joined, read_placement
 from lightning_coll.ranks import get_device, get_global_rank, get_world_size
 
 
@@ -42,9 +42,11 @@ class GroupManager:
     def _start(self) -> None:
         self._groups: dict[str, Group] = {}
         self._default: dist.ProcessGroup | None = None
-        self._timeout = dist.default_pg_timeout
+        self.timeout = dist.default_pg_timeout
         self._pid = os.getpid()
         self._inherited: list[object] = []
+        self.repair: Callable[[], None] | None = None
+        """Set while a failure has left the ranks out of step. Called before the next collective."""
 
     # Looking up: never collective
 
@@ -94,10 +96,10 @@ class GroupManager:
 
     def create(self, name: str, ranks: Iterable[int]) -> Group:
         """Create a group of these global ranks, or return it if it exists with the same members."""
-        self.attach()
+        self.resolve(None)
         members = _sorted_if_integers(ranks)
         # Ranks agree first, so that each check below fails on all of them or on none.
-        self.world.control.vote(f"groups.create({name!r}, {members!r})")
+        self.world.control.all_max(f"groups.create({name!r}, {members!r})")
         problem = definition_problem(name, members, self.world.size)
         if problem is None and name in self and list(self[name].ranks) != members:
             problem = f"it exists with the members {list(self[name].ranks)}. Destroy it first, or use another name."
@@ -114,14 +116,15 @@ class GroupManager:
     def destroy(self, group: str | Group) -> None:
         """Free a created group. Its name can be used again."""
         name = group.name if isinstance(group, Group) else group
-        self.world.control.vote(f"groups.destroy({name!r})")
+        self._repair()
+        self.world.control.all_max(f"groups.destroy({name!r})")
         if name in BUILT_IN:
             raise GroupError(f"The group {name!r} is built in, and lasts until collectives.finalize().")
         if isinstance(group, Group) and group is not self.find(name):
             raise GroupError(f"Rank {self.world.rank} cannot destroy the group {name!r}: it is destroyed already.")
         channels = self[name].release()
-        if channels is not None and channels.wire is not self.world.wire:
-            for process_group in (channels.wire.process_group, channels.control.process_group):
+        if channels is not None and channels.comm is not self.world.comm:
+            for process_group in (channels.comm.process_group, channels.control.process_group):
                 if process_group is not None:  # None would destroy the world
                     dist.destroy_process_group(process_group)
         del self._groups[name]
@@ -135,6 +138,7 @@ class GroupManager:
 
     def resolve(self, group: str | Group | None) -> Group:
         """The group that a collective's ``group=`` argument means."""
+        self._repair()
         if isinstance(group, Group):
             return group
         if group is None or group == "world":
@@ -151,13 +155,13 @@ class GroupManager:
             return
         self.detach()
         forget_turns()
-        self._timeout = timeout or _timeout_of(default)
-        wire = Wire(default)
-        with waiting("connecting the ranks", wire.ranks):
-            control = ControlChannel(wire.ranks, self._new_group(wire.ranks, "gloo") if wire.size > 1 else None)
+        self.timeout = timeout or _timeout_of(default)
+        comm = Communicator(default)
+        with waiting("connecting the ranks", comm.ranks):
+            control = ControlChannel(comm.ranks, self._new_group(comm.ranks, "gloo") if comm.size > 1 else None)
         on_gpu = "nccl" in dist.get_backend_config()
         device = (default.bound_device_id or get_device()) if on_gpu else torch.device("cpu")
-        self._groups = {"world": Group("world", wire.ranks, Channels(wire, control), device)}
+        self._groups = {"world": Group("world", comm.ranks, Channels(comm, control), device)}
         self._default = default
         joined.barrier = self._barrier
         hosts: dict[object, list[int]] = {}
@@ -175,6 +179,8 @@ class GroupManager:
             if self._pid != os.getpid():  # freeing a parent's group would wait for threads that were not forked
                 self._inherited.append(channels)
         self._groups, self._default, self._pid, joined.barrier = {}, None, os.getpid(), None
+        self.repair = None
+        forget_transfers()
 
     @property
     def inherited(self) -> bool:
@@ -183,8 +189,11 @@ class GroupManager:
 
     @never_compiled
     def _barrier(self) -> None:
-        self.attach()
-        self.world.control.vote("barrier")
+        self.resolve(None).control.all_max("barrier")
+
+    def _repair(self) -> None:
+        if self.repair is not None:
+            self.repair()
 
     def _current(self) -> dict[str, Group]:
         if self._default is not None and self._default is dist.group.WORLD:
@@ -197,7 +206,7 @@ class GroupManager:
             )
         if self._default is not None or not self._groups:
             self.detach()
-            alone = Channels(Wire(None), ControlChannel((0,), None))
+            alone = Channels(Communicator(None), ControlChannel((0,), None))
             self._groups = {name: Group(name, (0,), alone, torch.device("cpu")) for name in BUILT_IN}
         return self._groups
 
@@ -208,7 +217,7 @@ class GroupManager:
         with waiting(f"creating the group {name!r}", world.ranks):
             data = self._new_group(members, None)
             control = self._new_group(members, "gloo") if len(members) > 1 else None
-        channels = Channels(Wire(data), ControlChannel(members, control)) if world.rank in members else None
+        channels = Channels(Communicator(data), ControlChannel(members, control)) if world.rank in members else None
         return Group(name, members, channels, world.device)
 
     def _new_group(self, members: Iterable[int], backend: str | None) -> dist.ProcessGroup:
@@ -218,7 +227,7 @@ class GroupManager:
         assert default is not None
         device, default.bound_device_id = default.bound_device_id, None
         try:
-            return dist.new_group(list(members), timeout=self._timeout, backend=backend)
+            return dist.new_group(list(members), timeout=self.timeout, backend=backend)
         finally:
             default.bound_device_id = device
 

@@ -1,4 +1,4 @@
-"""Picks gloo's network interface where gloo would pick one that other hosts cannot reach.
+"""Picks the backends' network interface: loopback on one host, and otherwise one that other hosts can reach.
 
 gloo listens on whatever the host's name resolves to. On many machines that is a loopback address, which NCCL alone
 never minds, but the control channel always runs over gloo.
@@ -33,6 +33,24 @@ def steer_gloo(address: str) -> None:
                 if socket.inet_ntoa(answer[20:24]) == address:
                     os.environ["GLOO_SOCKET_IFNAME"] = name
                     return
+
+
+def keep_to_loopback() -> list[str]:
+    """Make gloo and NCCL listen on loopback, unless told otherwise. Returns the variables that this has set."""
+    name = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
+    unset = [variable for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if variable not in os.environ]
+    if name is None:
+        return []
+    os.environ.update(dict.fromkeys(unset, name))
+    return unset
+
+
+def loopback_address(host: str) -> str | None:
+    """The IPv4 address of ``host``, if that is loopback."""
+    with suppress(OSError):
+        address = socket.gethostbyname(host)
+        return address if _is_loopback(address) else None
+    return None
 
 
 def _name_is_reachable() -> bool:

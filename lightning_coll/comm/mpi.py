@@ -6,9 +6,9 @@ import os
 import socket
 import sys
 
+from lightning_coll.comm.ports import ReservedPort
 from lightning_coll.errors import ConfigError
-from lightning_coll.local.placement import MPI_LAUNCHERS, Placement, integer, read_placement
-from lightning_coll.local.ports import ReservedPort
+from lightning_coll.process.placement import MPI_LAUNCHERS, Placement, integer, read_placement
 
 
 @functools.cache

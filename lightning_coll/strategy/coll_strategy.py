@@ -1,9 +1,9 @@
-"""The strategy: it orders the parts and delegates to them."""
+"""The strategy: it orders the adapters and delegates to them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import fields
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -16,24 +16,29 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_coll.comm.control import ControlChannel
-from lightning_coll.engines.gradients.replicas import parameters_of, trained_parameters
-from lightning_coll.strategy.internals.base import DDPBase
-from lightning_coll.strategy.modes import choose_mode
-from lightning_coll.strategy.options import Options
-from lightning_coll.strategy.parts.checkpoint_files import CheckpointFiles
-from lightning_coll.strategy.parts.connection import Connection
-from lightning_coll.strategy.parts.determinism import Determinism
-from lightning_coll.strategy.parts.evaluation import Evaluation
-from lightning_coll.strategy.parts.hydra_run import HydraRun
-from lightning_coll.strategy.parts.metrics import Metrics
-from lightning_coll.strategy.parts.part import STATE_KEY, Part
-from lightning_coll.strategy.parts.preemption import Preemption
-from lightning_coll.strategy.parts.process import ProcessSetup
-from lightning_coll.strategy.parts.resume import Resume
-from lightning_coll.strategy.parts.supervision import Supervision
-from lightning_coll.strategy.parts.training_data import TrainingData
-from lightning_coll.strategy.patches import Patches
+from lightning_coll.engines.checkpoints.format import STATE_KEY
+from lightning_coll.engines.options import Options
+from lightning_coll.engines.parallel.sharded_state import is_sharded
+from lightning_coll.engines.watchdog import long_work
+from lightning_coll.fabric.common.connection import Connection, export_own_layout
+from lightning_coll.strategy.adapter import Adapter
+from lightning_coll.strategy.checkpoints.adapter import CheckpointAdapter
+from lightning_coll.strategy.context import RunContext
+from lightning_coll.strategy.data.adapter import DataAdapter
+from lightning_coll.strategy.hydra_jobs.adapter import HydraAdapter
+from lightning_coll.strategy.lightning_subclasses import DDPBase, replace_environment
+from lightning_coll.strategy.metrics.adapter import MetricsAdapter
+from lightning_coll.strategy.metrics.evaluation import Evaluation
+from lightning_coll.strategy.parallel.adapter import ParallelAdapter
+from lightning_coll.strategy.preemption.adapter import PreemptionAdapter
+from lightning_coll.strategy.preemption.evaluation_stop import EvaluationStop
+from lightning_coll.strategy.preemption.launchers import ForwardingLauncher
+from lightning_coll.strategy.process.adapter import ProcessAdapter
+from lightning_coll.strategy.process.determinism import Determinism
+from lightning_coll.strategy.resume.adapter import ResumeAdapter
+from lightning_coll.strategy.watchdog.adapter import WatchdogAdapter
+from lightning_coll.strategy.watchdog.loops import around_each_run
+from lightning_coll.strategy.watchdog.recovery import Recovery
 
 T = TypeVar("T")
 
@@ -46,7 +51,7 @@ class CollStrategy(DDPBase):
             (ranks train alone between averages) or ``"torch_ddp"`` (torch's own wrapper).
         shard_gradients: ``False`` keeps whole local gradients and exchanges once per step (ZeRO-1).
         bucket_mb: Gradients travel in buckets of about this many MiB.
-        compression: ``"bf16"`` or ``"fp16"`` for 16 bits on the wire, or ``"powersgd"``. All are lossy.
+        compression: ``"bf16"`` or ``"fp16"`` to send 16 bits, or ``"powersgd"``. All are lossy.
         powersgd_rank: Rank of PowerSGD's approximation.
         overlap_param_gather: Gather updated weights under the next forward pass.
         elementwise_optimizers: Further optimizer classes, or their names, that are safe to shard.
@@ -57,15 +62,21 @@ class CollStrategy(DDPBase):
         deterministic: ``None`` leaves torch alone. ``True``, ``"warn"`` and ``False`` set its deterministic mode.
             ``"invariant"`` gives the same bits on every world size that divides ``micro_batches_per_step``.
         seed: Root of the sample order and random streams. Default: ``seed_everything``'s, else drawn and logged.
+        random_streams: ``"per_rank"`` gives each batch's step draws of its own. With ``"shared"``, all ranks draw
+            the same numbers in a step, as they do under ``ddp`` after ``seed_everything``.
         micro_batches_per_step: Batches in one optimizer step over all ranks. It sets the accumulation.
         pin_cpus: ``"auto"``, ``False``, or one list of CPUs per local rank.
         num_threads: torch's CPU threads per rank.
         groups: Named groups to create, as ``{"name": [global ranks]}``.
-        exact_eval: Count each evaluation sample once, with no padding.
+        exact_eval: Keep repeated evaluation samples out of ``self.log`` and torchmetrics.
         hang_timeout_s: End the job after this long without progress. ``None`` turns the watchdog off.
-        timeout: The backend's own limit on one collective, in seconds. By default the watchdog acts first.
+        timeout: The backend's own limit on one collective, as seconds or a timedelta. By default the watchdog's.
+        bucket_cap_mb: torch's name for ``bucket_mb``.
+        broadcast_buffers: ``False`` leaves each rank its own buffers, such as BatchNorm's statistics.
         find_unused_parameters: Passed to torch's wrapper. The other modes always handle unused parameters.
-        ddp_kwargs: Further arguments for torch's wrapper.
+        gradient_as_bucket_view: Passed to torch's wrapper. In the other modes gradients always lie in the buckets.
+        static_graph: Passed to torch's wrapper. The other modes need no such promise.
+        ddp_kwargs: Further arguments for torch's wrapper. They may also be given as keywords.
 
     The remaining arguments are those of :class:`~lightning.pytorch.strategies.DDPStrategy`.
     """
@@ -88,6 +99,7 @@ class CollStrategy(DDPBase):
         sites: Sequence[str] | None = None,
         deterministic: bool | str | None = None,
         seed: int | None = None,
+        random_streams: str = "per_rank",
         micro_batches_per_step: int | None = None,
         pin_cpus: bool | str | Sequence[Sequence[int]] = "auto",
         num_threads: int | None = None,
@@ -96,7 +108,12 @@ class CollStrategy(DDPBase):
         hang_timeout_s: float | None = 1800.0,
         timeout: float | timedelta | None = None,
         start_method: str = "popen",
+        bucket_cap_mb: float | None = None,
+        broadcast_buffers: bool = True,
         find_unused_parameters: bool = True,
+        gradient_as_bucket_view: bool = False,
+        static_graph: bool = False,
+        model_averaging_period: int | None = None,
         ddp_kwargs: Mapping[str, Any] | None = None,
         process_group_backend: str | None = None,
         ddp_comm_state: object | None = None,
@@ -107,9 +124,9 @@ class CollStrategy(DDPBase):
         cluster_environment: ClusterEnvironment | None = None,
         checkpoint_io: CheckpointIO | None = None,
         precision_plugin: Precision | None = None,
+        **kwargs: Any,
     ) -> None:
-        arguments = locals()
-        self.options = Options(**{option.name: arguments[option.name] for option in fields(Options)})
+        self.options = Options.from_arguments(locals(), kwargs)
         self.options.check_ddp_hook(ddp_comm_hook, ddp_comm_state, ddp_comm_wrapper)
         super().__init__(
             accelerator=accelerator,
@@ -120,121 +137,145 @@ class CollStrategy(DDPBase):
             ddp_comm_state=ddp_comm_state,
             ddp_comm_hook=ddp_comm_hook,
             ddp_comm_wrapper=ddp_comm_wrapper,
+            model_averaging_period=self.options.model_averaging_period,
             process_group_backend=process_group_backend,
+            timeout=self.options.group_timeout,
             start_method=self.options.start_method,  # type: ignore[arg-type]
         )
-        self._build_parts()
+        self._build_adapters()
 
-    def _build_parts(self) -> None:
-        self.patches = Patches()
-        self.connection = Connection(self)
-        self.determinism = Determinism(self)
-        self.process = ProcessSetup(self)
-        self.supervision = Supervision(self)
-        self.hydra_run = HydraRun(self)
-        self.files = CheckpointFiles(self)
-        self.gradients = choose_mode(self)
-        self.training_data = TrainingData(self)
-        self.resume = Resume(self)
-        self.evaluation = Evaluation(self)
-        self.metrics = Metrics(self)
-        self.preemption = Preemption(self)
-        self._parts = [part for part in vars(self).values() if isinstance(part, Part)]
+    def _build_adapters(self) -> None:
+        context = self.context = RunContext(self, self.options)
+        self.connection = Connection(self.options, environment_was_given=self.cluster_environment is not None)
+        self.process = ProcessAdapter(context)
+        self.hydra_jobs = HydraAdapter(context)
+        self.checkpoints = CheckpointAdapter(context, plugin=partial(getattr, self, "checkpoint_io"))
+        self.parallel = ParallelAdapter(context, set_model=partial(setattr, self, "model"))
+        self.recovery = Recovery(context, self.parallel.finish_weights)
+        self.watchdog = WatchdogAdapter(context, self.recovery, self.process.run_folder, self.hydra_jobs.runs_a_sweep)
+        self.data = DataAdapter(context)
+        self.evaluation = Evaluation(context)
+        self.metrics = MetricsAdapter(context, self.evaluation)
+        preemption = PreemptionAdapter(context, self.checkpoints.flush)
+        context.is_failing = self.recovery.is_failing
+        self._adapters: list[Adapter] = [
+            Determinism(context, self.process_group_backend),
+            self.process,
+            self.recovery,
+            self.watchdog,
+            self.hydra_jobs,
+            self.checkpoints,
+            self.parallel,
+            self.data,
+            ResumeAdapter(context, self.data, self.parallel),
+            self.evaluation,
+            self.metrics,
+            preemption,
+            EvaluationStop(context, preemption, self.parallel.finish_weights),
+        ]
 
     @override
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        if self.patches:  # in mid-run, as for a spawned loader worker: the parts hold threads and connections
-            state = {name: value for name, value in state.items() if not isinstance(value, Part | Patches)}
-            del state["_parts"]
+        # In mid-run, as for a spawned loader worker, the adapters hold threads and connections.
+        if self.context.patches or self.recovery.patches or self.watchdog.is_active:
+            state = {name: value for name, value in state.items() if not isinstance(value, Adapter | RunContext)}
+            del state["_adapters"]
         return state
 
     @override
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "_parts" not in state:
-            self._build_parts()
+        if "_adapters" not in state:
+            self._build_adapters()
 
-    def _each_part(self, hook: Callable[..., None], *args: Any) -> None:
-        for part in self._parts:
-            getattr(part, hook.__name__)(*args)
+    def _each_adapter(self, hook: Callable[..., None], *args: Any) -> None:
+        for adapter in self._adapters:
+            getattr(adapter, hook.__name__)(*args)
 
     # What users call
 
     @torch.compiler.disable
     def grad_norm(self, optimizer: Optimizer | None = None) -> Tensor:
         """The 2-norm of the averaged gradient, of all parameters or of ``optimizer``'s. Call it on every rank."""
-        if optimizer is not None:
-            return self.gradients.grad_norm(parameters_of(optimizer))
-        return self.gradients.grad_norm(list(trained_parameters(self.gradients.module, self.optimizers)))
+        return self.parallel.core.grad_norm(optimizer)
 
     @torch.compiler.disable
     def state_digest(self) -> str:
         """A hash of parameters, buffers and optimizer state, whatever the sharding. Call it on every rank."""
-        return self.gradients.state_digest()
+        return self.parallel.core.state_digest(self.optimizer_state)
+
+    def gather_predictions(
+        self, outputs: Any, *, index: Callable[[Any], Any] | None = None, all_ranks: bool = False
+    ) -> Any:
+        """Join each rank's ``outputs`` of ``trainer.predict``, in the dataset's order. Call it on every rank.
+
+        ``index`` gives the positions or ids of the samples in one batch's output, where the loader does not. Rank 0
+        gets the result and the others ``None``, unless ``all_ranks``.
+        """
+        return self.evaluation.predictions.gather(outputs, index, all_ranks)
 
     def long_work(self, seconds: float) -> AbstractContextManager[None]:
         """Tell the watchdog that the block may keep the other ranks waiting for up to ``seconds``."""
-        return self.supervision.long_work(seconds)
+        return long_work.announced(seconds)
 
     @property
     def micro_batch_index(self) -> int:
         """The current training batch's position in the epoch, counted over all ranks."""
-        return self.training_data.micro_batch_index
-
-    # What the parts share
-
-    @property
-    def control(self) -> ControlChannel:
-        """The world's control channel."""
-        return self.connection.control
-
-    @property
-    def failing(self) -> bool:
-        """Whether this rank is handling an exception, perhaps alone, so that no collective may be called."""
-        module = self.lightning_module
-        return module is not None and module.trainer.interrupted and not self.preemption.stopping
+        return self.data.micro_batch_index
 
     # Start and end
 
-    @property
-    @override
-    def root_device(self) -> torch.device:
-        return self.process.root_device()
-
     @override
     def on_launcher_configured(self) -> None:
-        self._each_part(Part.configure_launcher)
+        self.connection.choose_environment(self, replace_environment)  # each of these two may replace the launcher
+        ForwardingLauncher.replace_stock(self)
+        self._each_adapter(Adapter.configure_launcher, self)
+        around_each_run(self, self._run_supervised)
+
+    def _run_supervised(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        return self.watchdog.run(function, *args, **kwargs)  # a pickled strategy may have new adapters
 
     @override
     def setup_environment(self) -> None:
         self.set_world_ranks()
-        self._each_part(Part.before_process_group)
-        self.set_group_timeout(self.supervision.group_timeout())
-        self.connection.connect(super().setup_environment)
-        self._each_part(Part.after_process_group)
+        export_own_layout(self)
+        self._each_adapter(Adapter.before_process_group)
+        self.set_group_timeout(self.options.group_timeout)
+        self.connection.connect(self, super().setup_environment)
+        self._each_adapter(Adapter.after_process_group)
+
+    @override
+    def setup_distributed(self) -> None:
+        self.connection.open_world(self)
+        super().setup_distributed()
 
     @override
     def setup(self, trainer: Trainer) -> None:
-        self._each_part(Part.before_setup)
+        self._each_adapter(Adapter.before_setup)
         super().setup(trainer)
-        self._each_part(Part.after_setup)
+        self._each_adapter(Adapter.after_setup)
 
     @override
     def configure_ddp(self) -> None:
-        self.gradients.prepare_model()
+        self.parallel.setup_module(self.wrap_in_ddp)
 
     @override
     def on_exception(self, exception: BaseException) -> None:
-        self._each_part(Part.on_exception, exception)
+        super().on_exception(exception)
+        self._each_adapter(Adapter.on_exception, exception)
 
     @override
     def teardown(self) -> None:
         with ExitStack() as steps:  # in reverse, and each even if another fails
+            steps.enter_context(self.parallel.own_shares())
+            steps.callback(self.recovery.after_teardown)
+            steps.callback(self.watchdog.after_teardown)
             steps.callback(super().teardown)
-            steps.callback(self.patches.undo)
-            for part in self._parts:
-                steps.callback(part.teardown)
+            steps.callback(self.context.end_run)
+            for adapter in self._adapters:
+                steps.callback(adapter.teardown)
+            self.recovery.before_teardown()
 
     @classmethod
     @override
@@ -245,42 +286,42 @@ class CollStrategy(DDPBase):
 
     @override
     def process_dataloader(self, dataloader: object) -> object:
-        for part in self._parts:
-            dataloader = part.process_dataloader(dataloader)
+        for adapter in self._adapters:
+            dataloader = adapter.process_dataloader(dataloader)
         return dataloader
 
     @override
     def on_train_start(self) -> None:
-        self._each_part(Part.on_train_start)
+        self._each_adapter(Adapter.on_train_start)
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        self._each_part(Part.on_train_batch_start, batch, batch_idx)
+        self._each_adapter(Adapter.on_train_batch_start, batch, batch_idx)
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self.gradients.after_training_step(super().training_step(*args, **kwargs))
+        return self.parallel.end_training_step(super().training_step(*args, **kwargs))
 
     @override
     def block_backward_sync(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return self.gradients.accumulate()
+        return self.parallel.no_sync()
 
     @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         step = super().optimizer_step
-        return self.gradients.optimizer_step(optimizer, closure, lambda whole: step(optimizer, whole, model, **kwargs))
+        return self.parallel.core.step(optimizer, closure, lambda whole: step(optimizer, whole, model, **kwargs))
 
     @override
     def on_train_end(self) -> None:
-        self._each_part(Part.on_train_end)
+        self._each_adapter(Adapter.on_train_end)
 
     @override
     def on_validation_start(self) -> None:
-        self._each_part(Part.on_evaluation_start)
+        self._each_adapter(Adapter.on_evaluation_start)
 
     @override
     def on_validation_end(self) -> None:
-        self._each_part(Part.on_evaluation_end)
+        self._each_adapter(Adapter.on_evaluation_end)
 
     on_test_start = on_predict_start = on_validation_start
     on_test_end = on_predict_end = on_validation_end
@@ -289,57 +330,62 @@ class CollStrategy(DDPBase):
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return self.gradients.module_state()
+        return self.parallel.core.module_state()
 
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         optimizer = optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
-        if self.gradients.is_sharded(optimizer):
-            return self.gradients.gather_optimizer_state(optimizer)
+        if is_sharded(optimizer):
+            return self.parallel.core.optimizer_state(optimizer, self.checkpoints.host_tensor)
         return super().optimizer_state(optimizer)
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        self.gradients.load_optimizers(checkpoint)
-        self.move_optimizers_to_device()
+        self.parallel.load_optimizers(checkpoint)
+        with self.parallel.own_shares():
+            self.move_optimizers_to_device()
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        self.recovery.check_can_save()
         checkpoint[STATE_KEY] = {}
-        self._each_part(Part.on_save_checkpoint, checkpoint)
-        self.files.save(checkpoint, filepath, storage_options)
+        if self.checkpoints.in_parent:  # no adapter has run in this process, so none has state to add
+            self.hydra_jobs.on_save_checkpoint(checkpoint)
+            return self.checkpoints.save_in_parent(checkpoint, filepath, storage_options)
+        self._each_adapter(Adapter.on_save_checkpoint, checkpoint)
+        self.checkpoints.save(checkpoint, filepath, storage_options)
 
     @override
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        checkpoint = self.files.load(checkpoint_path, weights_only)
-        self._each_part(Part.on_load_checkpoint, checkpoint)
+        checkpoint = self.checkpoints.load(checkpoint_path, weights_only)
+        self._each_adapter(Adapter.on_load_checkpoint, checkpoint)
         return checkpoint
 
     @override
     def remove_checkpoint(self, filepath: Any) -> None:
-        self.files.remove(filepath)
+        self.checkpoints.remove(filepath)
 
     # Collectives
 
     @override
     @torch.compiler.disable
     def barrier(self, name: str | None = None) -> None:
-        if torch.distributed.is_initialized() and not self.failing:
-            self.control.vote(f"barrier({name})" if name else "barrier")
+        if not self.context.cut_off:
+            self.context.control.all_max(f"barrier({name})" if name else "barrier")
 
     @override
     @torch.compiler.disable
     def broadcast(self, obj: T, src: int = 0) -> T:
-        if not torch.distributed.is_initialized() or self.failing:
+        if self.context.cut_off:
             return obj
-        return self.control.broadcast(f"strategy.broadcast(src={src})", obj, src)
+        return self.context.control.broadcast(f"strategy.broadcast(src={src})", obj, src)
 
     @override
     @torch.compiler.disable
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        if not torch.distributed.is_initialized() or self.failing:
+        if self.context.cut_off:
             return decision
-        some_yes, some_no = self.control.vote("reduce_boolean_decision", [bool(decision), not decision])
+        some_yes, some_no = self.context.control.all_max("reduce_boolean_decision", [bool(decision), not decision])
         return not some_no if all else bool(some_yes)
 
     @override

@@ -26,6 +26,7 @@ def without_deepspeed(monkeypatch):
     monkeypatch.setitem(sys.modules, "deepspeed", None)
 
 
+@pytest.mark.slow
 def test_the_command_writes_tables_json_and_a_chart(tmp_path):
     contenders = [name for name in CASES["main"].contenders if name != "deepspeed"]
     command = [sys.executable, "-m", "benchmarks.compare", "main", "--smoke", "--contenders", *contenders]

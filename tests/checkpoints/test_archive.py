@@ -1,6 +1,12 @@
 """The file itself, with no ranks: atomic, durable, verified."""
 
+import builtins
+import errno
+import io
+import itertools
 import os
+import re
+import shutil
 import signal
 import time
 import uuid
@@ -10,9 +16,12 @@ import fsspec
 import pytest
 import torch
 import torch.utils.serialization
+from fsspec.implementations.memory import MemoryFileSystem
 
 from lightning_coll.engines.checkpoints import archive, storage
-from lightning_coll.engines.checkpoints.newest import list_files, read_newest
+from lightning_coll.engines.checkpoints.folders import Place, list_files
+from lightning_coll.engines.checkpoints.identity import describe
+from lightning_coll.engines.checkpoints.newest import Search
 from tests.checkpoints.toy import assert_same, names, read
 
 STATE = {"step": 3, "weight": torch.arange(12.0), "empty": torch.zeros(0)}
@@ -27,6 +36,11 @@ def is_refused(content):
         return True
     assert_same(loaded, STATE)  # padding, dates and the comment carry no state
     return False
+
+
+def newest(folder):
+    search = Search(describe((), {}), (), lambda path: archive.load(path, None), True, lambda run: False)
+    return search.newest(dict.fromkeys(list_files(folder, ".ckpt"), Place.NAMED)).checkpoint
 
 
 def fork_writer(path):
@@ -50,7 +64,7 @@ def test_torch_reads_the_file_in_every_way():
     assert names("deep/er") == ["a.ckpt"]
 
 
-@pytest.mark.parametrize("mask", [0x01, 0x10])
+@pytest.mark.parametrize("mask", [pytest.param(0x01, marks=pytest.mark.slow), 0x10])
 def test_no_changed_byte_gives_a_wrong_value(mask):
     archive.save(STATE, "a.ckpt")
     whole = Path("a.ckpt").read_bytes()
@@ -125,19 +139,86 @@ def test_the_newest_is_the_last_written_whatever_the_names_and_dates():
     for age, name in enumerate("cab"):
         archive.save({"name": name}, f"run[1]/{name}.ckpt")
         os.utime(f"run[1]/{name}.ckpt", (0, 1000 - age))
-    assert read_newest(list_files("run[1]", ".ckpt"), read)[1] == {"name": "b"}
+    assert newest("run[1]") == {"name": "b"}
 
 
 def test_a_url_is_written_listed_and_verified():
-    folder = f"memory://{uuid.uuid4().hex}"
+    folder = f"memory://{uuid.uuid4().hex}/layers=[1,2]"
     for step in (2, 1):
         archive.save({**STATE, "step": step}, f"{folder}/{step}.ckpt")
     fs = fsspec.filesystem("memory")
     assert len(fs.ls(folder)) == 2
-    assert read_newest(list_files(folder, ".ckpt"), lambda path: archive.load(path, None))[1]["step"] == 1
-    fs.pipe(f"{folder}/1.ckpt", fs.cat(f"{folder}/1.ckpt")[:-200])
-    with pytest.raises(archive.DamagedCheckpoint, match=f"{folder}/1.ckpt"):
+    assert newest(folder)["step"] == 1
+    fs.pipe(f"{folder}/1.ckpt", fs.cat_file(f"{folder}/1.ckpt")[:-200])
+    with pytest.raises(archive.DamagedCheckpoint, match=re.escape(f"{folder}/1.ckpt")):
         archive.load(f"{folder}/1.ckpt", None)
+    storage.remove(f"{folder}/1.ckpt")
+    assert list_files(folder, ".ckpt") == [f"{folder}/2.ckpt"]
+
+
+class Bucket(MemoryFileSystem):
+    """Like gcsfs it keeps a trailing slash, and like any bucket it could rename only by copying."""
+
+    protocol = "bucket"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return "/" + path.removeprefix("bucket://").lstrip("/")
+
+    def ls(self, path, **options):
+        return super().ls(path.rstrip("/"), **options)
+
+    def cp_file(self, *_, **__):
+        raise AssertionError("copied")
+
+
+def test_a_bucket_gets_one_upload_and_none_if_the_content_fails():
+    fsspec.register_implementation("bucket", Bucket, clobber=True)
+    folder = f"bucket://{uuid.uuid4().hex}/"
+    archive.save(STATE, f"{folder}a.ckpt")
+    with pytest.raises(Exception, match="local"):
+        archive.save({**STATE, "bad": lambda: None}, f"{folder}a.ckpt")
+    assert list(storage.list_folder(folder)) == ["a.ckpt"]
+    assert_same(newest(folder), STATE)
+
+
+def test_a_mount_without_rename_always_holds_a_whole_file(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(os, "replace", refuse)
+    for step in range(3):
+        archive.save({"step": step}, "mount/last.ckpt")
+    storage.write_link("mount/link.ckpt", "mount/last.ckpt")
+    assert {name: read(f"mount/{name}")["step"] for name in names("mount")} == {"last.ckpt": 2, "link.ckpt": 2}
+    with pytest.raises(ZeroDivisionError):
+        storage.write_file("mount/last.ckpt", lambda file: (file.write(b"half"), 1 / 0))
+    assert (names("mount"), read("mount/last.ckpt")) == (["last.ckpt", "link.ckpt"], {"step": 2})
+    monkeypatch.setattr(shutil, "copyfileobj", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        archive.save({"step": 3}, "mount/last.ckpt")
+    assert newest("mount") == {"step": 3}
+
+
+def test_a_read_that_fails_at_any_point_is_not_taken_for_damage(monkeypatch):
+    class Failing(io.FileIO):
+        def read(self, *size):
+            if next(reads) == failing:
+                raise OSError(errno.EIO, "Input/output error")
+            return super().read(*size)
+
+    for step in (1, 2):
+        archive.save({"step": step}, f"run/{step}.ckpt")
+    monkeypatch.setattr(builtins, "open", lambda path, mode: Failing(path))
+    for failing in itertools.count():
+        reads = itertools.count()
+        try:
+            assert newest("run") == {"step": 2}
+        except OSError as error:
+            assert error.errno == errno.EIO
+        if next(reads) <= failing:
+            break
+    assert failing > 10
 
 
 def test_a_link_becomes_a_copy_where_there_are_no_links(monkeypatch):

@@ -1,6 +1,7 @@
 """``RankZeroCheckpoint``'s background writes, on real ranks and a disk that the test holds up."""
 
 import os
+import threading
 import time
 
 import lightning.pytorch as pl
@@ -12,9 +13,25 @@ from torch.utils._pytree import tree_leaves
 
 from lightning_coll.callbacks.rank_zero_checkpoint import RankZeroCheckpoint
 from lightning_coll.engines.checkpoints import archive
+from lightning_coll.engines.checkpoints.background import BackgroundJobs
 from lightning_coll.errors import ConfigError
 from tests.checkpoints.toy import At, Gate, assert_same, fit, names, read, weights
 from tests.harness import launch, run_ranks
+
+
+def test_jobs_run_in_order_and_a_failure_drops_the_later_ones_until_it_is_raised():
+    done, failures, gate = [], [], threading.Event()
+    jobs = BackgroundJobs(failures.append)
+    for job in (gate.wait, lambda: done.append("written"), lambda: 1 / 0, lambda: done.append("removed")):
+        jobs.submit(job)
+    held = jobs.succeeded, list(done)
+    gate.set()
+    with pytest.raises(ZeroDivisionError) as raised:
+        jobs.wait()
+    assert (held, done, failures) == ((False, []), ["written"], [raised.value])
+    jobs.submit(lambda: done.append("again"))
+    jobs.wait()
+    assert jobs.succeeded and done == ["written", "again"]
 
 
 class History(pl.Callback):
@@ -69,7 +86,7 @@ def in_order():
         gate.open()
 
     def hold(trainer):
-        trainer.strategy.files.flush()
+        trainer.strategy.checkpoints.flush()
         gate.close()
 
     saver = RankZeroCheckpoint("run", "{step}", every_n_train_steps=3, save_last="link")
@@ -120,7 +137,9 @@ def beside_stock():
         fit(stock, ours, max_epochs=2, val_check_interval=3, limit_val_batches=1)
         assert names(ours.dirpath) == names(stock.dirpath) != []
         assert ours.best_model_path.replace(f"ours{number}", f"stock{number}") == stock.best_model_path
-        for name in names(ours.dirpath):
+        if options.get("save_last"):
+            assert read(ours.last_model_path)["global_step"] == 12, "Lightning's may be stale"
+        for name in set(names(ours.dirpath)) - {"last.ckpt"}:
             assert_same(read(f"{ours.dirpath}/{name}")["state_dict"], read(f"{stock.dirpath}/{name}")["state_dict"])
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_coll.strategy.parts.checkpoint_reading import FORMAT_VERSION
+from lightning_coll.engines.checkpoints.format import FORMAT_VERSION
 from tests.checkpoints.toy import At, assert_same, fit, read, weights
 from tests.harness import run_ranks
 

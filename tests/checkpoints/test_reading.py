@@ -10,6 +10,7 @@ from lightning.pytorch.tuner import Tuner
 
 from lightning_coll.callbacks.rank_zero_checkpoint import RankZeroCheckpoint
 from lightning_coll.errors import CheckpointError
+from lightning_coll.strategy.lightning_versions import HAS_WEIGHTS_ONLY, weights_only_keyword
 from tests.checkpoints.toy import Toy, assert_same, between_fits, fit, flip, names, read, toy_trainer
 from tests.harness import launch, run_ranks
 
@@ -29,7 +30,7 @@ def make_bad_files():
         Path(f"{name}.ckpt").write_bytes(Path("good.ckpt").read_bytes())
     flip("flipped.ckpt")
     os.truncate("short.ckpt", 2000)
-    torch.save({**good, "lightning_coll": {"version": 2}}, "future.ckpt")
+    torch.save({**good, "lightning_coll": {"version": 99}}, "future.ckpt")
     torch.save({**good, "extra": RunsCode()}, "code.ckpt")
     torch.save([1], "list.ckpt")
 
@@ -41,8 +42,8 @@ def refusals():
     for path, message in {
         "flipped.ckpt": "flipped.ckpt: it is damaged or truncated",
         "short.ckpt": "short.ckpt: it is damaged or truncated",
-        "future.ckpt": "future.ckpt: it has format version 2, .* Upgrade",
-        "code.ckpt": "code.ckpt: .* pass weights_only=False",
+        "future.ckpt": "future.ckpt: it has format version 99, .* Upgrade",
+        **({"code.ckpt": "code.ckpt: .* pass weights_only=False"} if HAS_WEIGHTS_ONLY else {}),
         "list.ckpt": "list.ckpt holds a list",
         "absent.ckpt": "not found: absent.ckpt",
     }.items():
@@ -51,7 +52,7 @@ def refusals():
     with pytest.raises(CheckpointError, match="damaged"):
         toy_trainer(limit_val_batches=1).validate(Toy(), ckpt_path="flipped.ckpt")
     assert not os.path.exists("code_ran")
-    toy_trainer(max_steps=2).fit(Toy(), ckpt_path="code.ckpt", weights_only=False)
+    toy_trainer(max_steps=2).fit(Toy(), ckpt_path="code.ckpt", **weights_only_keyword(False))
     assert os.path.exists("code_ran")
 
 
@@ -107,17 +108,15 @@ class Configuring(Toy):
 
 
 @pytest.mark.parametrize("start_method", ["popen", "fork"])
-def test_last_does_not_start_afresh_because_the_saver_came_too_late(start_method):
+def test_last_is_found_by_a_saver_from_configure_callbacks(start_method):
     def run():
         if start_method == "fork":
             del os.environ["LOCAL_RANK"], os.environ["RANK"]
-        options = {"model": Configuring(), "strategy": {"start_method": start_method}, "max_steps": 2}
-        fit(**options)
-        with pytest.raises(Exception, match=r"configure_callbacks.*Trainer\(callbacks="):
-            fit(ckpt_path="last", **options)
+        for steps in (2, 3):
+            fit(model=Configuring(), strategy={"start_method": start_method}, max_steps=steps, ckpt_path="last")
 
     run_ranks(run, 1)
-    assert names("run") == ["step=2.ckpt"]
+    assert names("run") == ["step=3.ckpt"], "a fresh start would have left step 2"
 
 
 def tuning_and_testing():

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from lightning_coll.engines.checkpoints.snapshot import Snapshots, storage_addresses
-from lightning_coll.engines.checkpoints.weights import WeightMark, find_non_finite
+from lightning_coll.engines.checkpoints.weights import WeightChecksum, find_non_finite
 from tests.checkpoints.toy import assert_same
 
 
@@ -104,8 +104,19 @@ def test_what_is_not_saved_or_is_frozen_and_quantised_cannot_prevent_a_save():
 
 def test_a_swap_through_data_is_noticed_and_so_is_its_undoing():
     module = nn.Linear(4, 4)
-    mark, saved = WeightMark(module), module.weight.data.clone()
+    mark, saved = WeightChecksum(module), module.weight.data.clone()
     module.weight.data.mul_(0.999)
     assert mark.has_changed()
     module.weight.data.copy_(saved)
     assert not mark.has_changed()
+
+
+def test_a_swap_of_saved_buffers_alone_is_noticed():
+    module = torch.nn.BatchNorm1d(2)
+    module.register_buffer("unset", torch.tensor(torch.nan))
+    module.register_buffer("cache", torch.zeros(1), persistent=False)
+    mark = WeightChecksum(module)
+    module.cache += 1
+    assert not mark.has_changed()
+    module.running_mean += 1
+    assert mark.has_changed()

@@ -167,3 +167,54 @@ def test_a_background_write_that_is_cancelled_is_a_failed_write():
             fit(every_step("run"), plugins=[Cancelled()], max_steps=3)
 
     run_ranks(run, 2)
+
+
+MODES = [{}, {"compression": "powersgd"}, *({"grad_sync": name} for name in ("reduce_scatter", "local_sgd"))]
+
+
+def in_the_parent_of_forked_ranks():
+    del os.environ["LOCAL_RANK"], os.environ["RANK"]
+    for mode in MODES:
+        trainer = fit(strategy={"start_method": "fork", **mode}, max_steps=1)
+        trainer.save_checkpoint("parent.ckpt")
+        assert_same(Toy.load_from_checkpoint("parent.ckpt").state_dict(), weights(trainer))
+        assert not torch.equal(trainer.lightning_module.net[0].bias, Toy().net[0].bias)
+    failed = toy_trainer(At("on_train_batch_start", 1, lambda _: 1 / 0), strategy={"start_method": "fork"}, max_steps=2)
+    with pytest.raises(Exception, match="ZeroDivisionError"):
+        failed.fit(Toy())
+    with pytest.raises(CheckpointError, match="has none of their training"):
+        failed.save_checkpoint("parent.ckpt")
+
+
+def test_the_parent_of_forked_ranks_saves_their_weights_or_says_that_it_has_none():
+    run_ranks(in_the_parent_of_forked_ranks, 1)
+
+
+def after_the_process_group():
+    trainers = [fit(strategy=mode, max_steps=1) for mode in MODES]
+    torch.distributed.destroy_process_group()
+    for mode, trainer in zip(MODES, trainers, strict=True):
+        if trainer.is_global_zero:
+            trainer.save_checkpoint("alone.ckpt")
+            saved = read("alone.ckpt")
+            assert_same(saved["state_dict"], weights(trainer))
+            is_sharded = mode.get("grad_sync") == "reduce_scatter"
+            assert saved["lightning_coll"].get("partial", False) == is_sharded
+            assert len(saved["optimizer_states"][0]["state"]) == (0 if is_sharded else 4)
+            os.remove("alone.ckpt")
+
+
+def test_rank_0_can_save_once_the_script_has_ended_the_process_group():
+    run_ranks(after_the_process_group, 2)
+
+
+def with_no_run():
+    for mode in ("all_reduce", "reduce_scatter", "local_sgd", "torch_ddp"):
+        trainer, model = toy_trainer(strategy={"grad_sync": mode}), Toy()
+        trainer.strategy.connect(model)
+        trainer.save_checkpoint(f"{mode}.ckpt")
+        assert_same(dict(read(f"{mode}.ckpt")["state_dict"]), dict(model.state_dict()))
+
+
+def test_a_module_that_was_only_connected_is_saved():
+    run_ranks(with_no_run, 1)

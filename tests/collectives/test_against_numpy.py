@@ -123,7 +123,7 @@ def check_all(seed):
     return check_reductions(*arguments), check_movement(*arguments)
 
 
-@pytest.mark.parametrize("world", [1, 2, 3, 4])
+@pytest.mark.parametrize("world", [1, 2, 3, pytest.param(4, marks=pytest.mark.slow)])
 def test_every_op_dtype_and_layout(backend, world):
     assert run_connected(check_all, world, world, backend=backend) == [(166, 39)] * world
 

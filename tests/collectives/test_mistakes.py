@@ -20,11 +20,11 @@ def differing(first, second):
 def behind_a_gradient_bucket(rank, x):
     """One rank has launched a transfer that the other will launch only later."""
     bucket = torch.zeros(4, device=c.groups.world.device)
-    transfer = c.groups.world.wire.all_reduce(bucket, "bucket") if rank == 0 else None
+    transfer = c.groups.world.comm.all_reduce(bucket, "bucket") if rank == 0 else None
     try:
         c.all_reduce(x)
     finally:
-        (transfer or c.groups.world.wire.all_reduce(bucket, "bucket")).wait()
+        (transfer or c.groups.world.comm.all_reduce(bucket, "bucket")).wait()
 
 
 MISTAKES = [

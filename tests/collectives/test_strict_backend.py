@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lightning_coll.comm.backend import Wire, _all_gather, _reduce_scatter
+from lightning_coll.comm.backend import Communicator
+from lightning_coll.process.versions import all_gather_single, reduce_scatter_single
 from tests.harness import run_ranks
 
 
@@ -54,9 +55,9 @@ def _mistakes():
         "bitwise": lambda: dist.all_reduce(torch.ones(2, dtype=torch.int32), dist.ReduceOp.BOR),
         "mean of bool": lambda: dist.all_reduce(torch.ones(2, dtype=torch.bool), dist.ReduceOp.AVG),
         "strided": lambda: dist.all_reduce(whole[::2]),
-        "gather from another slice": lambda: _all_gather(whole, other_slice),
-        "scatter to another slice": lambda: _reduce_scatter(other_slice, whole),
-        "wrong length": lambda: _reduce_scatter(torch.ones(3), whole),
+        "gather from another slice": lambda: all_gather_single(whole, other_slice),
+        "scatter to another slice": lambda: reduce_scatter_single(other_slice, whole),
+        "wrong length": lambda: reduce_scatter_single(torch.ones(3), whole),
         "all_to_all in place": lambda: dist.all_to_all_single(whole, whole),
         "changed input": change_input,
         "changed output": change_output,
@@ -97,14 +98,14 @@ def _right_uses():
     from tests import strict_backend
 
     dist.init_process_group("strict")
-    rank, wire, seen = dist.get_rank(), Wire(dist.group.WORLD), {}
-    assert not wire.is_gloo
+    rank, comm, seen = dist.get_rank(), Communicator(dist.group.WORLD), {}
+    assert not comm.is_gloo
     calls = {
-        "all_reduce": lambda x: wire.all_reduce(x, ""),
-        "broadcast": lambda x: wire.broadcast(x, 1, ""),
-        "all_gather": lambda x: wire.all_gather(x, ""),
-        "reduce_scatter": lambda x: wire.reduce_scatter(x, ""),
-        "all_to_all": lambda x: wire.all_to_all(x, x.clone(), ""),
+        "all_reduce": lambda x: comm.all_reduce(x, ""),
+        "broadcast": lambda x: comm.broadcast(x, 1, ""),
+        "all_gather": lambda x: comm.all_gather(x, ""),
+        "reduce_scatter": lambda x: comm.reduce_scatter(x, ""),
+        "all_to_all": lambda x: comm.all_to_all(x, x.clone(), ""),
     }
     for name, call in calls.items():
         x = torch.tensor([1.0, 2.0]) + 10 * rank

@@ -7,11 +7,18 @@ import random
 
 import lightning.pytorch as pl
 import numpy as np
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from tests.harness import make_trainer
+from tests.versions import SAFELY
+
+
+def sweep(cases, slow):
+    """The names of ``cases``, of which the quick set leaves out those that are ``slow``."""
+    return [pytest.param(case, marks=[pytest.mark.slow] if case in slow else []) for case in cases]
 
 
 def rank():
@@ -161,8 +168,13 @@ def fit(model, ckpt_path=None, strategy=None, **options):
     if strategy is None or isinstance(strategy, dict):
         strategy = {"seed": None if ckpt_path else 7, **(strategy or {})}
     trainer = make_trainer(strategy, **{"max_epochs": 2, **options})
-    trainer.fit(model, ckpt_path=ckpt_path, weights_only=True)
+    trainer.fit(model, ckpt_path=ckpt_path, **SAFELY)
     return trainer
+
+
+def stock_trainer(**options):
+    """In this process, without our strategy."""
+    return make_trainer("auto", **options)
 
 
 def outcome(trainer):

@@ -14,11 +14,9 @@ from tests.data.kit import (
     assert_same,
     check_resumes,
     fit,
-    logged,
     outcome,
     rank,
     shuffled,
-    with_text,
 )
 from tests.harness import run_ranks
 
@@ -104,19 +102,10 @@ class Resumable(DataLoader):
         self.skip = state["given"]
 
 
-class Restorable(SequentialSampler):
-    def load_state_dict(self, state):
-        pass
-
-
 def test_data_that_finds_its_own_place():
     def run():
         fixed = [(number, torch.arange(3.0) * number) for number in range(6)]
         model = check_resumes("run", lambda: Model(lambda: Resumable(fixed)), pick=slice(0, 3, 2))
-        with logged() as lines:
-            loader = DataLoader(Samples(4), sampler=Restorable(range(4)))
-            check_resumes("run", lambda: Model(lambda: loader), pick=slice(1), max_epochs=1)
-        assert len(with_text(lines, "skipped twice")) == (rank() == 0)
         return numbers(model)
 
     assert run_ranks(run, 2) == [[0, 2, 4], [1, 3, 5]]

@@ -7,11 +7,24 @@ import pytest
 import torch
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import CombinedLoader
+from packaging.version import Version
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Sampler, WeightedRandomSampler
 
-from lightning_coll.engines.data.order import Order, Plan
+from lightning_coll.engines.data.order import Plan, SampleOrder
 from lightning_coll.errors import ConfigError
-from tests.data.kit import Buckets, Model, Samples, Stream, Validated, fit, logged, rank, shuffled, with_text
+from tests.data.kit import (
+    Buckets,
+    Model,
+    Samples,
+    Stream,
+    Validated,
+    check_resumes,
+    fit,
+    logged,
+    rank,
+    shuffled,
+    with_text,
+)
 from tests.harness import run_ranks
 
 
@@ -28,7 +41,7 @@ def dealt(order, world):
 
 def test_every_sample_is_dealt_with_no_more_padding_than_under_ddp():
     for count, size, world in itertools.product(range(1, 20), (1, 2, 3, 5), (1, 2, 3, 4)):
-        ranks = dealt(Order(range(count), size), world)
+        ranks = dealt(SampleOrder(range(count), size), world)
         stock = BatchSampler(DistributedSampler(range(count), world, 0), size, drop_last=False)
         assert all([len(batch) for batch in own] == [len(batch) for batch in stock] for own in ranks)
         assert {number for own in ranks for batch in own for number in batch} == set(range(count))
@@ -68,11 +81,16 @@ def test_each_shuffled_step_has_the_samples_that_it_has_under_ddp():
     assert steps[:3] != steps[3:]
 
 
+class Roomy(Buckets):
+    def __len__(self):
+        return self.count
+
+
 def test_random_samplers_are_drawn_alike_on_all_ranks_and_anew_in_each_epoch():
     def run():
         own = torch.Generator().manual_seed(2**50 + rank())
         weighted = WeightedRandomSampler(torch.ones(12), 12, replacement=False, generator=own)
-        loaders = [DataLoader(Samples(12), 2, sampler=weighted), DataLoader(Samples(12), batch_sampler=Buckets(12))]
+        loaders = [DataLoader(Samples(12), 2, sampler=weighted), DataLoader(Samples(12), batch_sampler=Roomy(12))]
         traces = []
         for loader in loaders:
             model = Model(lambda loader=loader: loader)
@@ -127,6 +145,47 @@ def test_uneven_data_stops_at_the_shortest_with_one_line(backend):
     assert "stop after 10 batches, as rank 1 has no more" in sized and "3 on rank 0" in sized
 
 
+class Guessing(Buckets):
+    """Its length is too low, and grows from epoch to epoch."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 4 + 2 * self.epoch
+
+
+class Dropping(DataLoader):
+    def __iter__(self):
+        return itertools.islice(super().__iter__(), 3)
+
+
+def test_a_wrong_length_costs_no_validation_and_outruns_no_schedule():
+    def run():
+        results = []
+        cases = [
+            (DataLoader(Samples(30), batch_sampler=Guessing(30)), {}),
+            (Dropping(Samples(10)), {}),
+            (DataLoader(Overstated(3)), {"val_check_interval": 10, "accumulate_grad_batches": 2}),
+            (DataLoader(Stream(3)), {"limit_train_batches": 5}),
+        ]
+        for loader, options in cases:
+            model = Validated(lambda loader=loader: loader)
+            with logged() as lines:
+                trainer = fit(model, **options)
+            assert trainer.global_step <= model.estimate or model.estimate == -1
+            _, each_epoch, plateau = (config.scheduler.last_epoch for config in trainer.lr_scheduler_configs)
+            results.append((len(model.trace), model.validations, each_epoch, plateau))
+            assert len(with_text(lines, "more batches than its __len__")) == (rank() == 0 and len(results) == 1)
+        hooks = ["on_validation_end", "on_train_epoch_end"]
+        check_resumes("run", lambda: Validated(lambda: DataLoader(Overstated(3))), hooks, pick=slice(2))
+        return results
+
+    assert run_ranks(run, 2) == [[(4, 2, 2, 2), *[(6, 2, 2, 2)] * 3]] * 2
+
+
 class Twice(DataLoader):
     def __len__(self):
         return 2 * super().__len__()
@@ -143,6 +202,7 @@ class Endless(Sampler):
 def test_unusual_loaders():
     def run():
         assert batches(Twice(Samples(4))) == [[rank()]] * 2 + [[2 + rank()]] * 2
+        assert len({str(batches(Twice(Samples(16), shuffle=shuffle))) for shuffle in (False, True)}) == 2
         endless = DataLoader(Samples(9), sampler=Endless())
         assert batches(endless, max_steps=2, use_distributed_sampler=False) == [[0], [1]]
         with pytest.raises(ConfigError, match="Endless has no length"):
@@ -174,6 +234,7 @@ def test_the_trainers_loader_can_be_read_during_training_and_fit_can_be_called_a
     run_ranks(run, 2)
 
 
+@pytest.mark.skipif(Version(pl.__version__) < Version("2.6"), reason="validation by the clock is new in 2.6")
 def test_ranks_validate_after_the_same_batch_whatever_their_clocks_say():
     class Late(Validated):
         def on_train_batch_end(self, outputs, batch, batch_idx):

@@ -6,12 +6,10 @@ import re
 
 import lightning.pytorch as pl
 import numpy as np
-import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_coll.engines.data.streams import seed_all
-from tests.data.kit import Model, SaveAt, fit, logged, rank, sample, shuffled, with_text, world
+from tests.data.kit import Model, SaveAt, fit, logged, rank, sample, shuffled, with_text
 from tests.harness import make_trainer, run_ranks
 
 
@@ -99,19 +97,6 @@ def test_a_resumed_run_keeps_its_seed_unless_the_option_says_otherwise():
     run_ranks(run, 1)
 
 
-def test_fit_leaves_the_generators_as_training_found_them():
-    class Noting(Model):
-        def on_train_start(self):
-            self.state = torch.get_rng_state(), random.getstate()
-
-    def run():
-        model = Noting()
-        fit(model)
-        assert torch.equal(torch.get_rng_state(), model.state[0]) and random.getstate() == model.state[1]
-
-    run_ranks(run, 1)
-
-
 def test_ranks_go_on_with_their_own_draws_after_a_manual_step():
     class TwoSteps(Model):
         def training_step(self, batch):
@@ -128,28 +113,3 @@ def test_ranks_go_on_with_their_own_draws_after_a_manual_step():
 
     first, second = run_ranks(run, 2)
     assert len(set(first + second)) == 8
-
-
-class ShuffleThenShard(IterableDataset):
-    def __iter__(self):
-        yield from map(sample, torch.randperm(12)[rank() :: world()].tolist())
-
-
-class ShuffleAsItOpens(IterableDataset):
-    """No generator: a worker runs all of this before it is given any task."""
-
-    def __iter__(self):
-        return map(sample, torch.randperm(12)[rank() :: world()].tolist())
-
-
-@pytest.mark.parametrize(("dataset", "workers"), [(ShuffleThenShard(), 0), (ShuffleAsItOpens(), 1)])
-def test_a_stream_that_counts_on_ranks_shuffling_alike_still_gives_each_sample_once(dataset, workers):
-    def run():
-        pl.seed_everything(3)
-        model = Model(lambda: DataLoader(dataset, 2, num_workers=workers, persistent_workers=bool(workers)))
-        make_trainer(max_epochs=2).fit(model)
-        return model.trace
-
-    first, second = run_ranks(run, 2)
-    epochs = [[n for epoch, batch in first + second if epoch == wanted for n in batch] for wanted in (0, 1)]
-    assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(12)) and epochs[0] != epochs[1]

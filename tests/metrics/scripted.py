@@ -4,7 +4,7 @@ import inspect
 
 import lightning.pytorch as pl
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 
 class Scripted(pl.LightningModule):
@@ -14,7 +14,7 @@ class Scripted(pl.LightningModule):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(()))
         self._step, self._train = step, train
-        self.seen = {}
+        self.seen, self.counted = {}, {}
         for name, metric in metrics.items():
             setattr(self, name, metric)
 
@@ -25,6 +25,8 @@ class Scripted(pl.LightningModule):
 
     def validation_step(self, batch, batch_idx, dataloader_idx=0):
         self.seen.setdefault(dataloader_idx, []).append(batch.tolist())
+        if not (hasattr(self.trainer.strategy, "evaluation") and self.trainer.strategy.evaluation.batch.is_repeat):
+            self.counted.setdefault(dataloader_idx, []).append(batch.tolist())
         if self._step is not None:
             self._step(self, batch, batch_idx)
         return batch
@@ -50,6 +52,14 @@ class Recorder(pl.loggers.Logger):
 
     def column(self, name):
         return [row[name] for row in self.rows if name in row]
+
+
+class Stream(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(self.samples)
 
 
 def plain_trainer(**options):

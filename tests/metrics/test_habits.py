@@ -3,6 +3,7 @@
 import gc
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import lightning.pytorch as pl
 import pytest
@@ -23,6 +24,9 @@ def log_unsynced(module, batch, batch_idx):
 
 def monitor_unsynced(folder):
     saver = ModelCheckpoint(folder, monitor="own/dataloader_idx_1")
+    unwatched = make_trainer()
+    unwatched.validate(Scripted(log_unsynced), numbers(1), verbose=False)
+    assert unwatched.callback_metrics["own"] == 0
     trainer = make_trainer(max_epochs=2, callbacks=[saver, EarlyStopping(saver.monitor)], num_sanity_val_steps=2)
     trainer.fit(Scripted(log_unsynced), numbers(8), [numbers(2), numbers(1)])
     return floats(trainer.callback_metrics), Path(saver.best_model_path).name
@@ -33,7 +37,7 @@ def test_a_rank_without_a_batch_can_monitor_a_key_that_is_not_synced(tmp_path):
     own = {"own/dataloader_idx_0": 0, "own/dataloader_idx_1": -1, "zero only/dataloader_idx_0": 1}
     assert second.value == (own, "epoch=1-step=2.ckpt"), second.output
     assert first.value == (own | {"own/dataloader_idx_0": -1, "zero only/dataloader_idx_1": 1}, second.value[1])
-    assert first.output.count("no batch for rank 1") == 1
+    assert first.output.count("samples are repeated") == 2  # once for each Trainer
 
 
 class LogsLate(pl.Callback):
@@ -74,7 +78,7 @@ def cycle():
 
 
 def test_a_cycled_loader_that_is_too_short_to_go_round_costs_the_others_no_sample():
-    assert run_ranks(cycle, 2) == [[[[0, 2], [0]], [[4, 6], [0]]], [[[1, 3], [0]], [[5], [0]]]]
+    assert run_ranks(cycle, 2) == [[[[0, 2], [0]], [[4], [0]], [[6], [0]]], [[[1, 3], [0]], [[5], [0]], [[0], [0]]]]
 
 
 class MakesMetricsAnew(Scripted):
@@ -124,16 +128,24 @@ def fit_compiled():
     return floats(trainer.callback_metrics), round(model.weight.item(), 6)
 
 
+@pytest.mark.slow
 def test_a_compiled_step_can_log_reduce_gather_and_compute():
     assert run_ranks(fit_compiled, 2) == [({"total": 3, "reduced": 1.5}, 0.97)] * 2
 
 
-class AveragesItself(Scripted):
-    def on_validation_epoch_end(self):
-        own = torch.tensor([sample for batch in self.seen[0] for sample in batch], dtype=torch.float32).square()
-        self.log("mean", own.mean(), sync_dist=True, batch_size=len(own))
+def hidden_and_late():
+    out_of_reach, running = SimpleNamespace(metric=PerSample(), total=SumMetric()), []
+
+    def step(module, batch, batch_idx):
+        out_of_reach.metric.update(batch)
+        out_of_reach.total(batch + 1.0)
+        running.append(float(out_of_reach.total.compute()))
+
+    make_trainer().validate(Scripted(step), numbers(5, 2), verbose=False)
+    return float(out_of_reach.metric.compute()), running
 
 
-def test_a_mean_logged_at_the_end_is_exact_given_the_sample_count():
-    found = run_ranks(lambda: make_trainer().validate(AveragesItself(), numbers(5), verbose=False), 2)
-    assert found == [[{"mean": pytest.approx(6)}]] * 2
+def test_a_metric_is_exact_wherever_it_lives_and_whenever_it_is_computed():
+    whole = PerSample()
+    whole.update(torch.arange(5))
+    assert run_ranks(hidden_and_late, 2, timeout=90) == [(float(whole.compute()), [10, 15])] * 2

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from lightning_coll.comm import calls
 from lightning_coll.errors import RankMismatchError
+from lightning_coll.strategy.metrics import adapter as metrics
 from tests.harness import launch, make_trainer, run_ranks
 from tests.metrics.scripted import Recorder, Scripted, floats, line_of, numbers
 
@@ -175,12 +176,20 @@ class LogsAfterEachBatch(pl.Callback):
         module.log("late", 1.0, sync_dist=True)
 
 
+def all_read_in_step(module, batch, batch_idx):
+    for name in ("first", "second"):
+        module.log(name, float(module.global_rank + batch_idx), sync_dist=True)
+        assert module.trainer.callback_metrics[name] == 0.5 + batch_idx
+
+
 def read_too_early():
+    metrics.READ_PATIENCE_S = float("inf")  # no answer may come from a deadline
+    fit(Scripted(train=all_read_in_step))
     fit(Scripted(), callbacks=[LogsAfterEachBatch()], enable_progress_bar=True)  # the bar's reads are harmless
     return floats(fit(Scripted(train=reads_in_step)).callback_metrics)
 
 
-def test_reading_within_the_step_warns_once_and_does_not_hang():
+def test_reading_within_the_step_reduces_if_all_ranks_read_and_otherwise_warns_once():
     first, second = launch(read_too_early, 2)
     assert first.value == second.value == {"loss": 0.5}, first.output
     assert f"{line_of(reads_in_step, 'callback_metrics')} reads the logged values before" in first.output
@@ -207,7 +216,7 @@ def costs():
                 module.log(f"k{key}", batch.float().mean(), sync_dist=True, reduce_fx=op, on_epoch=True)
 
         def probe(trainer):
-            control = trainer.strategy.control
+            control = trainer.strategy.context.control
             turns = calls.turns()
             return turns[dist.group.WORLD.group_name], turns[control.process_group.group_name], waits.count
 
@@ -265,6 +274,8 @@ def in_a_subgroup():
             module.log("pair", batch.float().mean(), sync_dist=True, sync_dist_group="pair")
 
     own = DataLoader([[1] * 5, [10] * 4, [100]][trainer.global_rank], batch_size=5)
+    dealt = make_trainer({"groups": {"pair": [0, 1]}}).validate(Scripted(log_in_pair), numbers(4), verbose=False)
+    assert trainer.global_rank == 2 or dealt == [{"pair": pytest.approx((0 + 1 + 3) / 3)}]
     return trainer.validate(Scripted(log_in_pair), own, verbose=False)
 
 

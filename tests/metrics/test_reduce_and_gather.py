@@ -136,7 +136,7 @@ def test_gradients_flow_through_all_gather_as_in_one_process(backend):
 
 
 class Lopsided(Contrastive):
-    """Only rank 0 has a gradient that is ready, and sent, before the gather's."""
+    """Only rank 0 has a gradient that is ready before the gather's."""
 
     def training_step(self, batch, batch_idx):
         loss = self.all_gather(batch @ self.weight, sync_grads=True).sum()
@@ -159,12 +159,18 @@ def fail():
     with pytest.raises(ZeroDivisionError):
         make_trainer({"hang_timeout_s": None}, callbacks=[callback]).validate(Fails(), numbers(4))
     trainer = make_trainer({"bucket_mb": 1e-5, "hang_timeout_s": None}, max_epochs=3, precision="64-true")
-    with pytest.raises(RankMismatchError) as caught:
-        trainer.fit(Lopsided(True), DataLoader(SAMPLES, batch_size=4))
-    return callback.found, str(caught.value)
+    model = Lopsided(True)
+    trainer.fit(model, DataLoader(SAMPLES[:8], batch_size=4))
+    return callback.found, model.weight.detach()
 
 
-def test_no_collective_on_failure_and_no_mixing_with_gradient_buckets():
-    for rank, (found, message) in enumerate(run_ranks(fail, 2)):
-        assert found == (rank + 1, [rank + 1])
-        assert f"the backward pass of self.all_gather(float64[4, 3]) at {line_of(Lopsided, 'all_gather')}" in message
+def test_collectives_after_a_common_failure_and_no_mixing_with_gradient_buckets():
+    model = Lopsided(True)
+    optimizer = model.configure_optimizers()
+    for _ in range(3):
+        optimizer.zero_grad()
+        ((SAMPLES[:8] @ model.weight).sum() * (model.temperature + 1) / 2).backward()
+        optimizer.step()
+    for found, weight in run_ranks(fail, 2):
+        assert found == (1.5, [1.5, 1.5])
+        torch.testing.assert_close(weight, model.weight.detach(), rtol=1e-12, atol=1e-12)

@@ -2,9 +2,11 @@
 
 import copy
 import pickle
+from importlib.metadata import version
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 from torchmetrics import CatMetric, MeanMetric, Metric, MetricCollection, PearsonCorrCoef, SumMetric
 from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC, MulticlassF1Score
 from torchmetrics.retrieval import RetrievalMAP
@@ -30,10 +32,26 @@ class PerSample(Metric):
         return (1000 * len(self.boxes) + sum(boxes.sum() for boxes in self.boxes) + torch.stack(self.scores).mean()) / 9
 
 
+class Columns(Metric):
+    """Its tensors get their shape and dtype in updates, which a rank without samples never has."""
+
+    def __init__(self):
+        super().__init__()
+        self.add_state("sums", torch.tensor(0), dist_reduce_fx="sum")
+        self.add_state("rows", torch.empty(0), dist_reduce_fx="cat")
+
+    def update(self, rows):
+        self.sums = self.sums + rows.sum(0)
+        self.rows = torch.cat([self.rows, rows])
+
+    def compute(self):
+        return self.sums.prod() + self.rows.mean()
+
+
 def make_metrics():
     grouped = MetricCollection({"accuracy": MulticlassAccuracy(3), "f1": MulticlassF1Score(3)})
     lists = {"auroc": MulticlassAUROC(3), "retrieval": RetrievalMAP(), "per_sample": PerSample(), "cat": CatMetric()}
-    return {"grouped": grouped, "pearson": PearsonCorrCoef(), "mean": MeanMetric(), **lists}
+    return {"grouped": grouped, "pearson": PearsonCorrCoef(), "mean": MeanMetric(), "columns": Columns(), **lists}
 
 
 def update(metrics, batch):
@@ -43,6 +61,7 @@ def update(metrics, batch):
     metrics["retrieval"].update(scores[:, 0], batch % 2 == 0, batch // 4)
     metrics["pearson"].update(scores[:, 0], batch.float())
     metrics["per_sample"].update(batch)
+    metrics["columns"].update(scores)
     metrics["mean"].update(batch.float())
     metrics["cat"].update(batch.float().squeeze())
 
@@ -86,13 +105,15 @@ def unequal_shares():
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_every_kind_of_state_matches_one_process(backend):
     by_rank = run_ranks(unequal_shares, 3, backend=backend)
-    for position, (count, _) in enumerate(CASES):
+    for position, (count, batch_size) in enumerate(CASES):
         metrics = make_metrics()
         update(metrics, torch.arange(count))
         expected = computed(metrics)
+        # torchmetrics cannot merge Pearson states of one sample each, and 1.0 cannot start from one sample.
+        has_no_pearson = count < 3 or (batch_size == 1 and version("torchmetrics").startswith("1.0."))
         for found in by_rank:
             logged, by_hand = found[position]
-            if count < 3:  # torchmetrics cannot merge Pearson states that hold one sample each
+            if has_no_pearson:
                 logged["pearson"] = by_hand["pearson"] = expected["pearson"]
             assert by_hand == pytest.approx(expected, rel=1e-5)
             assert {**logged, "cat": expected["cat"]} == pytest.approx(expected, rel=1e-5)
@@ -115,7 +136,9 @@ class ComputesAlone(Scripted):
 
 def habits():
     model = NeverResets(total=SumMetric())
-    totals = [make_trainer().validate(model, numbers(1), verbose=False)[0]["total"] for _ in range(2)]
+    alone = [torch.tensor([0])] * (1 - make_trainer().global_rank)
+    data = [numbers(1), numbers(1), DataLoader(alone, batch_size=None)]
+    totals = [make_trainer().validate(model, own, verbose=False)[0]["total"] for own in data]
     traces = [b"lightning_coll" in pickle.dumps(metric) for metric in (model.total, model.copied)]
     with pytest.raises(RankMismatchError) as caught:
         make_trainer().validate(ComputesAlone(total=SumMetric()), numbers(4))
@@ -124,6 +147,6 @@ def habits():
 
 def test_a_cached_result_a_copy_and_a_lone_compute():
     for totals, traces, message in run_ranks(habits, 2):
-        assert totals == [1, 2]
+        assert totals == [1, 2, 3]
         assert traces == [False, False]
         assert f"rank 0: SumMetric.compute() at {line_of(ComputesAlone, 'self.total.compute')}" in message

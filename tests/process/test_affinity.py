@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from lightning_coll import ConfigError
-from lightning_coll.local import affinity
-from lightning_coll.local.affinity import Claim, format_cpus, parse_cpus, plan_shares
+from lightning_coll.process import affinity
+from lightning_coll.process.affinity import Claim, format_cpus, parse_cpus, plan_shares
 from tests.harness import make_trainer, run_ranks
 from tests.process.models import Tiny
 

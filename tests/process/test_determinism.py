@@ -1,6 +1,7 @@
 import os
 import sys
 import types
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -8,8 +9,8 @@ import torch.distributed as dist
 from lightning.pytorch import seed_everything
 
 from lightning_coll import ConfigError, set_deterministic
-from lightning_coll.local import determinism
-from lightning_coll.local.digest import tree_digest
+from lightning_coll.engines.parallel.digest import tree_digest
+from lightning_coll.process import determinism
 from tests.harness import make_trainer, run_ranks
 from tests.process.models import Tiny
 
@@ -33,7 +34,7 @@ def untouched(monkeypatch):
     for name in VARIABLES:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(determinism, "_requested", None)
-    monkeypatch.setattr(determinism, "_displaced", {})
+    monkeypatch.setattr(determinism, "_displaced", ExitStack())
     yield
     torch.use_deterministic_algorithms(False)
     torch.backends.cudnn.deterministic = torch.backends.cudnn.benchmark = False

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 
 from lightning_coll import CollStrategy, ConfigError, ranks, set_device
-from lightning_coll.local import devices
-from lightning_coll.local.placement import joined
-from tests.harness import make_trainer, run_ranks
+from lightning_coll.process import devices
+from lightning_coll.process.placement import joined
+from tests.harness import launch, make_trainer, run_ranks
 from tests.process.models import Tiny, succeeded
 
 
@@ -138,6 +138,15 @@ def under_srun():
         del os.environ[name]
     os.environ.update(SLURM_PROCID=rank, SLURM_LOCALID=rank, SLURM_NODEID="0", SLURM_STEP_ID="0", SLURM_NNODES="1")
     os.environ.update(dict.fromkeys(("SLURM_NTASKS", "SLURM_NTASKS_PER_NODE", "SLURM_STEP_TASKS_PER_NODE"), "2"))
+
+
+def test_tasks_that_slurm_shows_one_gpu_each_are_told_what_that_costs():
+    def run():
+        under_srun()
+        FakeCuda(1)
+        until_connecting(devices=1)
+
+    assert [outcome.output.count("--gpus-per-node") for outcome in launch(run, 2)] == [1, 0]
 
 
 @pytest.mark.parametrize(

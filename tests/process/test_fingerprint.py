@@ -4,7 +4,7 @@ import re
 import pytest
 import torch
 
-from lightning_coll.local.fingerprint import take_fingerprint
+from lightning_coll.process.fingerprint import take_fingerprint
 from tests.harness import make_trainer, run_ranks
 from tests.process.models import Tiny, succeeded
 

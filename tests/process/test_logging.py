@@ -20,7 +20,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning_coll import ConfigError, get_logger
 from lightning_coll.callbacks import RankLogging
 from lightning_coll.callbacks.reporting import log_table
-from lightning_coll.local.logs import router
+from lightning_coll.process.logs import router
 from tests.harness import launch, make_trainer, run_command, run_ranks
 from tests.process.models import Tiny, succeeded
 
@@ -316,6 +316,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_spawned_ranks_write_into_hydras_folder():
     Path("script.py").write_text(SCRIPT)
     result = run_command(["python", "script.py", "hydra.run.dir=job"])

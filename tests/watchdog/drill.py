@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_coll.engines.watchdog import processes
-from lightning_coll.engines.watchdog.link import current_link
+from lightning_coll.engines.watchdog.peers import current_peers
 from lightning_coll.engines.watchdog.processes import wait_until
 from lightning_coll.engines.watchdog.timing import TIMING
 from tests.harness import launch, make_trainer, run_ranks
@@ -73,7 +73,7 @@ def fit(fault=None, strategy=None, timing=None, apart=False, dataset=None, worke
 
 def strike(module, victim, action):
     """Every rank calls this. Once all have read the victim's place in a beat, the victim runs ``action``."""
-    beat_now, posted = current_link().beat_now, Path("posted")
+    beat_now, posted = current_peers().beat_now, Path("posted")
     if module.global_rank != victim:
         wait_until(posted.exists, 100)
         return beat_now() or beat_now() or Path(f"{module.global_rank}.read").touch()

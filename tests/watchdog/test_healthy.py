@@ -17,8 +17,8 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 
 from lightning_coll import CollStrategy, ConfigError
 from lightning_coll.callbacks import RankZeroCheckpoint
-from lightning_coll.engines.watchdog.link import current_link
 from lightning_coll.engines.watchdog.long_work import set_backend_timeouts
+from lightning_coll.engines.watchdog.peers import current_peers
 from lightning_coll.engines.watchdog.processes import wait_until
 from lightning_coll.engines.watchdog.timing import TIMING
 from tests.harness import make_trainer
@@ -50,7 +50,7 @@ def several_runs():
     return during, watchdog_threads(), faulthandler.unregister(signal.SIGRTMIN + 7)
 
 
-@pytest.mark.parametrize("world", [1, 2, 4])
+@pytest.mark.parametrize("world", [1, 2, pytest.param(4, marks=pytest.mark.slow)])
 def test_runs_follow_each_other_and_leave_no_thread_or_handler(world):
     ending = Ending(world, several_runs)
     ending.assert_healthy()
@@ -82,7 +82,7 @@ class SlowTail(pl.Callback):
 
     def on_train_end(self, trainer, module):
         if trainer.global_rank == self.slow_rank:
-            trainer.strategy.patches.wrap(trainer.strategy.files, "teardown", self.dawdle)
+            trainer.strategy.context.patches.wrap(trainer.strategy.checkpoints, "teardown", self.dawdle)
 
     def dawdle(self, teardown):
         if self.hold_gil:
@@ -146,9 +146,9 @@ def a_slow_plugin_raises_no_alarm_in_the_background_or_in_the_search_for_last():
             Slow.dawdle(module)
             super().save_checkpoint(*args, **kwargs)
 
-        def load_checkpoint(self, path, weights_only=None):
+        def load_checkpoint(self, path, **options):
             Slow.dawdle(module)
-            return super().load_checkpoint(path, weights_only=weights_only)
+            return super().load_checkpoint(path, **options)
 
     def run():
         hurry()
@@ -195,7 +195,7 @@ def the_backends_own_timeout_does_not_cut_long_work_short():
 def a_job_that_was_suspended_as_a_whole_goes_on():
     def suspend(module):
         if module.global_rank == 1:
-            both = " ".join(str(process.pid) for process in current_link().processes)
+            both = " ".join(str(process.pid) for process in current_peers().processes)
             script = f"sleep 0.5; kill -STOP {both}; sleep 6; kill -CONT {both}; sleep 0.5"
             subprocess.run(["sh", "-c", script], check=True)
 
@@ -204,7 +204,7 @@ def a_job_that_was_suspended_as_a_whole_goes_on():
 
 def a_beat_that_fails_is_followed_by_others():
     def run_out_of_threads(module):
-        start, refused, link = threading.Thread.start, [], current_link()
+        start, refused, peers = threading.Thread.start, [], current_peers()
 
         def refuse(thread):
             refused.append(thread)
@@ -212,9 +212,9 @@ def a_beat_that_fails_is_followed_by_others():
 
         threading.Thread.start = refuse
         wait_until(lambda: len(refused) > 1, 20)
-        threading.Thread.start, pulse = start, link.last_beat.pulse
-        wait_until(lambda: link.last_beat.pulse > pulse + 1, 20)
-        assert link.last_beat.pulse > pulse + 1
+        threading.Thread.start, sequence = start, peers.last_beat.sequence
+        wait_until(lambda: peers.last_beat.sequence > sequence + 1, 20)
+        assert peers.last_beat.sequence > sequence + 1
 
     ending = Ending(2, lambda: fit(run_out_of_threads) and None)
     assert (ending.codes, ending.files) == ([0, 0], [])

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import lightning.pytorch as pl
+import pytest
 
 from lightning_coll import CollStrategy
 from tests.watchdog.drill import Ending, Scripted, assert_all_end, is_running, loader
@@ -61,6 +62,7 @@ def test_healthy_under_fork():
     Ending(1, lambda: fit_and_test("fork")).assert_healthy()
 
 
+@pytest.mark.slow
 def test_healthy_under_spawn():
     Path("spawned.py").write_text(SPAWNED)
     code, console = run_script("spawned.py")
@@ -81,6 +83,7 @@ def test_an_exception_under_fork_reaches_the_parent():
     assert "ValueError: this batch is malformed" in ending.console.partition("ProcessRaisedException")[2]
 
 
+@pytest.mark.slow
 def test_the_example_under_the_subprocess_launcher():
     code, console = run_script(ROOT / "examples" / "faults.py", "killed", "--devices", 2)
     assert code == 1

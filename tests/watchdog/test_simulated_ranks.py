@@ -1,4 +1,4 @@
-"""The judge on simulated beats and a simulated clock: 1,024 ranks, and the real time limits."""
+"""The diagnosis of simulated heartbeats and a simulated clock: 1,024 ranks, and the real time limits."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -7,18 +7,17 @@ import pytest
 import torch.distributed as dist
 
 from lightning_coll.engines.watchdog import report, stacks
-from lightning_coll.engines.watchdog.beats import Beat, State, name_ranks, pack_ranks, unpack_ranks
-from lightning_coll.engines.watchdog.board import Board
-from lightning_coll.engines.watchdog.lookout import Lookout
-from lightning_coll.engines.watchdog.scene import Scene
+from lightning_coll.engines.watchdog.diagnosis import END_OF_RUN, Snapshot, diagnose
+from lightning_coll.engines.watchdog.heartbeat import Heartbeat, State, name_ranks, pack_ranks, unpack_ranks
+from lightning_coll.engines.watchdog.monitor import HeartbeatMonitor
+from lightning_coll.engines.watchdog.store import HeartbeatStore
 from lightning_coll.engines.watchdog.timing import TIMING
-from lightning_coll.engines.watchdog.verdicts import judge
 
 SIZE = 1024
 
 
 def working(rank, seconds=0.0, **changes):
-    beat = Beat(rank=rank, step="step 70", starting=False, line="model.py:31", turns={"data": 9, "control": 4})
+    beat = Heartbeat(rank=rank, step="step 70", starting=False, line="model.py:31", turns={"data": 9, "control": 4})
     return replace(beat, **{"idle_s": seconds, "still_s": seconds, **changes})
 
 
@@ -31,19 +30,19 @@ def waiting(rank, seconds, size=SIZE, group="data", **changes):
 def first_verdict(beat_of, limit_s):
     """Post ``beat_of(rank, seconds)`` to a store, unless it is None, and let rank 0 look until it has a verdict."""
     store = dist.HashStore()
-    board = Board(store, "job", 0, SIZE)
-    board.prepare()
-    lookout = Lookout(SimpleNamespace(rank=0, size=SIZE, board=board, neighbours=[]), run=1)
-    for pulse in range(1, int(limit_s / TIMING.beat_s) + 1):
-        seconds = pulse * TIMING.beat_s
-        for rank in range(1, SIZE) if pulse % 4 == 1 else ():  # the beats in between would not be read
+    heartbeats = HeartbeatStore(store, "job", 0, SIZE)
+    heartbeats.prepare()
+    monitor = HeartbeatMonitor(SimpleNamespace(rank=0, size=SIZE, store=heartbeats, neighbours=[]), run=1)
+    for sequence in range(1, int(limit_s / TIMING.beat_s) + 1):
+        seconds = sequence * TIMING.beat_s
+        for rank in range(1, SIZE) if sequence % 4 == 1 else ():  # the beats in between would not be read
             if beat := beat_of(rank, seconds):
-                beat.pulse = pulse
+                beat.sequence = sequence
                 store.set(f"watchdog/job/beat/{rank}", beat.encode())
-        scene = lookout.look(replace(beat_of(0, seconds), pulse=pulse), TIMING.beat_s, 60)
-        assert (scene is not None) == (pulse % 4 == 1)
-        if scene and (verdict := judge(scene, 1800)):
-            return seconds, verdict, scene
+        snapshot = monitor.poll(replace(beat_of(0, seconds), sequence=sequence), TIMING.beat_s, 60)
+        assert (snapshot is not None) == (sequence % 4 == 1)
+        if snapshot and (verdict := diagnose(snapshot, 1800)):
+            return seconds, verdict, snapshot
     return None
 
 
@@ -53,10 +52,10 @@ def test_a_deadlock_among_1024_ranks_takes_seconds_and_four_lines():
             return waiting(0, seconds, group="control", operation="barrier", line="model.py:57")
         return waiting(rank, seconds)
 
-    seconds, verdict, scene = first_verdict(beat_of, 15)
+    seconds, verdict, snapshot = first_verdict(beat_of, 15)
     assert seconds <= 5
     assert verdict.fatal
-    lines = report.summary(verdict, scene).splitlines()
+    lines = report.summary(verdict, snapshot).splitlines()
     assert lines[:3] == [
         "[watchdog] Deadlock: rank 0 waits in barrier at model.py:57, "
         "and ranks 1-1023 in the gradients at train.py:90.",
@@ -90,19 +89,19 @@ def test_1024_ranks_in_a_slow_transfer_are_no_deadlock():
 
 def test_the_report_stays_short_when_1024_ranks_are_scattered():
     beats = {r: waiting(r, 99) if r % 2 else working(r, 99, line=f"model.py:{r}") for r in range(SIZE)}
-    scene = Scene(SIZE, 1, beats)
-    verdict = judge(scene, 1800)
-    lines = report.summary(verdict, scene).splitlines()
+    snapshot = Snapshot(SIZE, 1, beats)
+    verdict = diagnose(snapshot, 1800)
+    lines = report.summary(verdict, snapshot).splitlines()
     assert len(lines) <= 12
     assert max(map(len, lines)) <= 140
     assert "and 1016 more ranks in 505 other places" in lines[9]
-    details = report.details(verdict, scene, dict.fromkeys(beats, "a host"), {r: f"stack {r % 2}\n" for r in beats})
+    details = report.details(verdict, snapshot, dict.fromkeys(beats, "a host"), {r: f"stack {r % 2}\n" for r in beats})
     assert "1022: step 70, in user code, model.py:1022" in details
     assert details.count("stack ") == 2
 
 
-def verdict_on(*beats, timeout=1800, **scene):
-    return judge(Scene(len(beats), 1, dict(enumerate(beats)), **scene), timeout)
+def verdict_on(*beats, timeout=1800, **snapshot):
+    return diagnose(Snapshot(len(beats), 1, dict(enumerate(beats)), **snapshot), timeout)
 
 
 @pytest.mark.parametrize(
@@ -146,7 +145,7 @@ def test_an_exception_that_holds_nobody_up_is_left_to_its_rank():
 
 
 def test_a_broken_collective_ends_the_job_even_if_every_rank_lives():
-    stranded = working(0, state=State.STRANDED, operation="the gradients", waited_s=6)
+    stranded = working(0, state=State.LOST_PEER, operation="the gradients", waited_s=6)
     assert "Rank 0 lost the connection to another rank in the gradients" in verdict_on(stranded, working(1)).headline
 
 
@@ -157,3 +156,9 @@ def test_a_broken_collective_ends_the_job_even_if_every_rank_lives():
 def test_lists_of_ranks(ranks, name):
     assert name_ranks(ranks) == name
     assert unpack_ranks(pack_ranks(ranks)) == set(ranks)
+
+
+@pytest.mark.parametrize(("still_s", "fatal"), [(1, None), (1800, True)])
+def test_a_rank_may_work_for_hours_in_a_last_hook_while_its_stack_moves(still_s, fatal):
+    verdict = verdict_on(waiting(0, 9999, size=2, operation=END_OF_RUN), working(1, 9999, still_s=still_s))
+    assert (verdict and verdict.fatal) is fatal

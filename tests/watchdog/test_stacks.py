@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from lightning_coll.engines.watchdog import processes, stacks
-from lightning_coll.engines.watchdog.sampler import Position, Sampler
+from lightning_coll.engines.watchdog.sampler import HeartbeatSampler, Position
 from tests.harness import run_ranks
 
 READERS = {
@@ -27,7 +27,7 @@ def descend(depth):
 @pytest.mark.parametrize("reader", READERS)
 def test_a_collection_that_lets_the_thread_return_crashes_nothing(reader):
     def run():
-        sampler, seen = Sampler(0, 0, lambda: Position("step 0", 0, False)), []
+        sampler, seen = HeartbeatSampler(0, 0, lambda: Position("step 0", 0, False)), []
         thread = threading.Thread(target=lambda: seen.extend(READERS[reader](sampler) for _ in range(200)))
         # Freeing a tensor gives up the GIL as well.
         gc.callbacks.append(lambda *_: threading.current_thread() is thread and time.sleep(2e-4))
@@ -88,3 +88,17 @@ def test_asking_for_the_stack_of_a_rank_that_has_left_the_run_does_not_kill_it()
         return signal.getsignal(signal.SIGRTMIN + 7)
 
     assert run_ranks(run, 1) == [signal.SIG_DFL]
+
+
+def test_a_worker_that_has_just_gone_does_not_keep_the_others_from_showing_their_stacks(tmp_path):
+    def run():
+        if not (gone := os.fork()):
+            os._exit(0)
+        os.waitpid(gone, 0)
+        os.dup2(os.open(tmp_path / "stderr", os.O_WRONLY | os.O_CREAT), 2)
+        processes._workers = lambda: [gone, os.getpid()]
+        with processes.showing_stack_on_request():
+            processes.show_workers()
+
+    run_ranks(run, 1)
+    assert "in show_workers" in (tmp_path / "stderr").read_text()

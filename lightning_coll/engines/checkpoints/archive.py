@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import os
 import pickle
 import re
@@ -9,23 +10,35 @@ import struct
 import time
 import zipfile
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import torch
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-from lightning_coll.engines.checkpoints.storage import CompleteWrites, write_file
+from lightning_coll.engines.checkpoints.format import STATE_KEY
+from lightning_coll.engines.checkpoints.storage import CompleteWrites, read_end, write_file
 from lightning_coll.errors import CheckpointError
 
 _ZIP_MAGIC = b"PK\x03\x04"
 _LEGACY_MAGIC = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)[2:-1]
 _CHUNK = 1 << 22
 _DOS_FOLDER = 0x10
+_ZIP_END, _ZIP_END_BYTES = b"PK\x05\x06", 22
+_MOST_COMMENT_BYTES = 0xFFFF
 # The archive's comment. Modification times are too coarse to order files, and copying a folder shuffles them.
-_STAMP = b"saved %020d"
-_STAMP_PATTERN = re.compile(rb"saved (\d{20})")
-_STAMP_BYTES = len(_STAMP % 0)
+_COMMENT = b"%ssaved %020d"
+_COMMENT_PATTERN = re.compile(rb"(.*)saved (\d{20})")
+
+
+class Label(NamedTuple):
+    """What can be learnt of a file without loading it."""
+
+    saved_at: float
+    """In seconds since the epoch."""
+    run: dict[str, Any] | None = None
+    is_foreign: bool = False
+    """It is whole, and other code wrote it."""
 
 
 class DamagedCheckpoint(CheckpointError):
@@ -37,18 +50,23 @@ class MissingCheckpoint(CheckpointError, FileNotFoundError):
 
 
 def save(checkpoint: dict[str, Any], path: str) -> None:
-    """Write ``checkpoint`` atomically and durably."""
+    """Write ``checkpoint`` atomically and durably, with the description of its run repeated in the label."""
+    run = run_of(checkpoint)
 
     def fill(file: IO[bytes]) -> None:
-        writes = _Stamping(file)
+        writes = _CommentWriter(file)
         try:
             torch.save(checkpoint, writes)  # type: ignore[arg-type]
         finally:
             if writes.error is not None:  # torch reports only that its archive is at an unexpected position
                 raise writes.error
-        writes.finish()
+        writes.finish(_COMMENT % (json.dumps(run).encode() if run else b"", time.time_ns()))
 
     write_file(path, fill)
+
+
+def run_of(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
+    return checkpoint.get(STATE_KEY, {}).get("run")
 
 
 def load(path: str, weights_only: bool | None) -> dict[str, Any]:
@@ -73,19 +91,28 @@ def verify_if_zip(path: str) -> None:
             _verify_zip(file, path)
 
 
-def saved_at(path: str) -> float:
-    """When the file was written, in seconds since the epoch."""
+def read_label(path: str) -> Label:
     fs, name = url_to_fs(path)
-    with contextlib.suppress(OSError):
-        start = max(fs.size(os.path.realpath(name) if isinstance(fs, LocalFileSystem) else name) - _STAMP_BYTES, 0)
-        if stamp := _STAMP_PATTERN.fullmatch(fs.cat_file(name, start=start)):
-            return int(stamp[1]) / 1e9
-    with contextlib.suppress(OSError, NotImplementedError):
-        return fs.modified(name).timestamp()
-    return 0.0
+    try:
+        end = read_end(path, _ZIP_END_BYTES + _MOST_COMMENT_BYTES)
+    except FileNotFoundError:  # a link to a file that is gone
+        return Label(0.0)
+    except IsADirectoryError:  # as a sharded strategy or a plugin writes
+        return Label(os.path.getmtime(name), is_foreign=True)
+    start = end.rfind(_ZIP_END)
+    if start >= 0 and (comment := _COMMENT_PATTERN.fullmatch(end[start + _ZIP_END_BYTES :])):
+        try:
+            return Label(int(comment[2]) / 1e9, json.loads(comment[1]))
+        except ValueError:  # format 1 has only the time
+            return Label(int(comment[2]) / 1e9)
+    try:
+        modified = fs.modified(name).timestamp()
+    except NotImplementedError:
+        modified = 0.0
+    return Label(modified, is_foreign=0 <= start == len(end) - _ZIP_END_BYTES)
 
 
-class _Stamping(CompleteWrites):
+class _CommentWriter(CompleteWrites):
     """Holds back the archive's last two bytes, the length of its comment, to put a comment there."""
 
     _held = b""
@@ -101,21 +128,47 @@ class _Stamping(CompleteWrites):
             super().write(data[:-2])
             self._held = bytes(data[-2:])
 
-    def finish(self) -> None:
+    def finish(self, comment: bytes) -> None:
         assert self._held == b"\0\0"
-        super().write(struct.pack("<H", _STAMP_BYTES) + _STAMP % time.time_ns())
+        super().write(struct.pack("<H", len(comment)) + comment)
+
+
+class _WatchedReads:
+    """Remembers a read's error, which zipfile and torch would both report as a bad archive."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.error: OSError | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._file, name)
+
+        def read(*args: Any) -> Any:
+            try:
+                return member(*args)
+            except OSError as error:
+                self.error = error
+                raise
+
+        return read if name in ("read", "readinto", "readline") else member
 
 
 @contextlib.contextmanager
-def _open(path: str) -> Iterator[IO[bytes]]:
+def _open(path: str) -> Iterator[Any]:
     fs, name = url_to_fs(path)
     try:
         # A remote file is fetched once, not once to verify it and again to load it.
         file = open(name, "rb") if isinstance(fs, LocalFileSystem) else io.BytesIO(fs.cat_file(name))  # noqa: SIM115
     except FileNotFoundError:
         raise MissingCheckpoint(f"Checkpoint file not found: {path}. It must exist where rank 0 runs.") from None
+    reads = _WatchedReads(file)
     with file:
-        yield file
+        try:
+            yield reads
+        except Exception:
+            if reads.error is not None:
+                raise reads.error from None
+            raise
 
 
 def _verify_zip(file: IO[bytes], path: str) -> bool:

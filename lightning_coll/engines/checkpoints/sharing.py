@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from lightning_coll.comm.backend import Wire
+from lightning_coll.comm.backend import Communicator
 from lightning_coll.comm.control import ControlChannel
 from lightning_coll.engines.checkpoints.snapshot import Packed
 from lightning_coll.errors import CheckpointError
@@ -26,7 +26,7 @@ def on_rank_zero(control: ControlChannel, is_rank_zero: bool, call: str, action:
         except Exception as failure:
             error = CheckpointError(f"Rank 0 failed in {call}: {describe(failure)}")
             error.__cause__ = failure
-    if any(control.vote(call, [result is not None or error is not None])):
+    if any(control.all_max(call, [result is not None or error is not None])):
         result, shared_error = control.broadcast(call, (result, error))
         error = error or shared_error
     if error is not None:
@@ -43,11 +43,11 @@ def broadcast_packed(control: ControlChannel, call: str, packed: Packed | None) 
     assert outline is not None
     skeleton, views, sizes = outline
     blocks = packed.blocks if packed else [torch.empty(size, dtype=dtype, device="cpu") for dtype, size in sizes]
-    wire = Wire(control.process_group)
+    comm = Communicator(control.process_group)
     for block in blocks:
         if block.numel():
             for message in block.cpu().view(torch.uint8).split(_MESSAGE_BYTES):
-                wire.broadcast(message, 0, call).wait()
+                comm.broadcast(message, 0, call).wait()
     return None if packed else Packed(skeleton, views, blocks).unpack()
 
 

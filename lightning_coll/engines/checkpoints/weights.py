@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 
@@ -46,8 +47,8 @@ def _can_be_checked(tensor: Tensor) -> bool:
     return tensor.requires_grad or type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
-class WeightMark:
-    """Tells later whether the trainable weights were swapped, as for their moving average. Marking waits for no GPU."""
+class WeightChecksum:
+    """Tells later whether weights or buffers were swapped, as for their moving average. Taking it waits for no GPU."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
@@ -60,5 +61,10 @@ class WeightMark:
     @torch.no_grad()
     def _measure(self) -> list[Tensor]:
         # Version counters would be cheaper, but swaps go through ``.data``, which has a counter of its own.
-        weights = [one for one in self._module.parameters() if one.requires_grad and not nn.parameter.is_lazy(one)]
-        return [one.sum(dtype=torch.promote_types(one.dtype, torch.float32)) for one in weights]
+        weights: list[Tensor] = [
+            one for one in self._module.parameters() if one.requires_grad and not nn.parameter.is_lazy(one)
+        ]
+        if not dist.is_initialized() or dist.get_rank() == 0:  # its buffers are saved, and replace the other ranks'
+            buffers = (one for _, one in _saved_buffers(self._module) if _can_be_checked(one) and not one.is_quantized)
+            weights += [one.float() if one.element_size() == 1 else one for one in buffers]
+        return [one.sum(dtype=torch.promote_types(one.dtype, torch.float32)).nan_to_num() for one in weights]

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.utils.data import DistributedSampler
 
-from lightning_coll.engines.data.long_draw import LongDraw
-from lightning_coll.engines.data.streams import chosen_seed, generators_kept, keys, seed_all
+from lightning_coll.engines.data.streams import Alike, chosen_seed, generators_kept, keys, seed_all
 
-_MARKED = 256
+_BLOCK = 2**16
+_HASHED = 256
 _OVERRUN = 4
 """A sampler's length may be a guess. One that runs to this many times its length is taken to have no end."""
 
@@ -27,22 +27,30 @@ class Plan:
     world: int
     whole_steps: int | None = None
     """Micro-batches in a step, if the epoch is to be cut to whole steps."""
-    seeded_alike: bool = False
-    """Whether the user gave all ranks one seed, so that their code may count on ranks shuffling alike."""
+    alike: Alike = (False, False, False)
+
+    @property
+    def seeded_alike(self) -> bool:
+        """Whether the user gave all ranks one seed, so that their code may count on ranks shuffling alike."""
+        return self.alike[0]
 
     def index(self, done: int) -> int:
         """The global index of the micro-batch that this rank takes after ``done`` others."""
         return done * self.world + self.rank
 
 
-class Order:
+class SampleOrder:
     """The batches of indices that one process would load in an epoch."""
+
+    was_stopped = False
+    """Whether the sampler still had more when it was read for as long as its length allowed."""
 
     def __init__(self, items: Any, batch_size: int | None = None, drop_last: bool = False) -> None:
         """``items`` are samples, to be cut every ``batch_size``, or else ready batches."""
         self._items = items
         self._batch_size = batch_size
         self._drop_last = drop_last
+        self.items = len(items)
         self.items_per_batch = batch_size or 1
         self._full, rest = divmod(len(items), self.items_per_batch)
         self.count = self._full + bool(rest and not drop_last)
@@ -57,8 +65,15 @@ class Order:
         rounds = self.rounds(plan)
         return min(rounds * self.items_per_batch, -(-len(self._items) // plan.world))
 
-    def without_first(self, count: int) -> "Order":
-        return Order(self._items[count:], self._batch_size, self._drop_last) if count else self
+    def without_first(self, count: int) -> "SampleOrder":
+        return SampleOrder(self._items[count:], self._batch_size, self._drop_last) if count else self
+
+    def behind(self, count: int) -> "SampleOrder":
+        """This as the rest of an order that has ``count`` more items."""
+        items = self._samples(0, self.items)
+        return SampleOrder(
+            [*itertools.islice(itertools.cycle(items), count), *items], self._batch_size, self._drop_last
+        )
 
     def batch(self, index: int) -> Any:
         """Micro-batch ``index``; past the end, the order starts over."""
@@ -76,9 +91,9 @@ class Order:
         tail += self._samples(0, plan.world) * plan.world  # repeated, for datasets smaller than the world
         return tail[plan.rank * size : (plan.rank + 1) * size]
 
-    def mark(self) -> int:
+    def fingerprint(self) -> int:
         """A hash of the first indices, if a sampler of the user's drew them. Ours are equal on all ranks by design."""
-        head = self._items[:_MARKED] if isinstance(self._items, list) else []
+        head = self._items[:_HASHED] if isinstance(self._items, list) else []
         indices = [index for item in head for index in (item if isinstance(item, list) else [item])]
         return hash(tuple(int(index) for index in indices if isinstance(index, Integral))) % 2**61
 
@@ -93,16 +108,52 @@ class Order:
         return part.tolist() if isinstance(part, torch.Tensor) else list(part)
 
 
-def outline(sampler: Any) -> Order:
-    """An order of the size that ``sampler`` announces. Nothing is drawn."""
+class LazyRandomIndices:
+    """``count`` numbers below ``size``, drawn a block at a time as slices are asked for, since 1e10 fill the memory."""
+
+    def __init__(self, size: int, count: int, replacement: bool, key: int, first: int = 0) -> None:
+        self._size, self._count, self._replacement, self._key, self._first = size, count, replacement, key, first
+        self._block = _BLOCK if replacement else size
+        self._held: tuple[int, torch.Tensor] | None = None
+
+    def __len__(self) -> int:
+        return max(self._count - self._first, 0)
+
+    def __getitem__(self, part: slice) -> Any:
+        """A list, or for a slice without an end another draw."""
+        at = self._first + part.start
+        if part.stop is None:
+            return LazyRandomIndices(self._size, self._count, self._replacement, self._key, at)
+        end = min(self._first + part.stop, self._count)
+        numbers: list[int] = []
+        while (missing := end - at - len(numbers)) > 0:
+            block, offset = divmod(at + len(numbers), self._block)
+            numbers += self._drawn(block)[offset : offset + missing].tolist()
+        return numbers
+
+    def _drawn(self, block: int) -> torch.Tensor:
+        if self._held is None or self._held[0] != block:
+            generator = torch.Generator().manual_seed((self._key + block) % 2**64)
+            if self._replacement:
+                self._held = block, torch.randint(self._size, (_BLOCK,), generator=generator, device="cpu")
+            else:
+                self._held = block, torch.randperm(self._size, generator=generator, device="cpu")
+        return self._held[1]
+
+
+def outline(sampler: Any, items: int | None = None) -> SampleOrder:
+    """An order of the size that ``sampler`` announces, or of so many ``items``. Nothing is drawn."""
     if is_plain_batcher(sampler):
-        return Order(range(len(sampler.sampler)), sampler.batch_size, sampler.drop_last)
-    return Order(range(len(sampler)), drop_last=_drops_last(sampler))
+        return SampleOrder(range(items or len(sampler.sampler)), sampler.batch_size, sampler.drop_last)
+    return SampleOrder(range(items or len(sampler)), drop_last=_drops_last(sampler))
 
 
-def draw_order(sampler: Any, seed: int, epoch: int, stream: str) -> Order:
-    """Run through ``sampler``, which gives one index per batch, with the same draws on every rank."""
-    batched = is_plain_batcher(sampler)
+def draw_order(sampler: Any, seed: int, stream: str, epoch: int, beyond: int | None = None) -> SampleOrder:
+    """Run through ``sampler``, which gives one index per batch, with the same draws on every rank.
+
+    It is read to its end, or for at most ``beyond`` items more than its length.
+    """
+    stopped, batched = False, is_plain_batcher(sampler)
     inner = sampler.sampler if batched else sampler
     items: Any
     if _is_torch_own(inner, "SequentialSampler"):
@@ -111,28 +162,35 @@ def draw_order(sampler: Any, seed: int, epoch: int, stream: str) -> Order:
         # DistributedSampler's permutation: each step sees the samples that it would see under ddp.
         items = torch.randperm(len(inner), generator=torch.Generator().manual_seed(seed + epoch), device="cpu")
     elif _is_torch_own(inner, "RandomSampler"):
-        items = LongDraw(len(inner.data_source), len(inner), inner.replacement, keys(seed, stream, epoch)[0])
+        items = LazyRandomIndices(len(inner.data_source), len(inner), inner.replacement, keys(seed, stream, epoch)[0])
     else:
         with generators_kept():
             seed_all(seed, stream, epoch)
             length = len(inner)
-            most = _OVERRUN * (length + 1)
+            most = _OVERRUN * (length + 1) if beyond is None else length + beyond
             items = [list(item) if isinstance(item, list) else item for item in itertools.islice(inner, most)]
-        if len(items) == most:  # it counts on Lightning to stop at its length
+        if stopped := len(items) == most:  # it counts on Lightning to stop at its length
             del items[length:]
-    if batched:
-        return Order(items, sampler.batch_size, sampler.drop_last)
-    return Order(items, drop_last=_drops_last(sampler))
+    drawn = (
+        SampleOrder(items, sampler.batch_size, sampler.drop_last)
+        if batched
+        else SampleOrder(items, None, _drops_last(sampler))
+    )
+    drawn.was_stopped = stopped
+    return drawn
 
 
-class OwnGenerators:
+class SamplerGenerators:
     """The ``generator=`` of a loader and of its samplers. Left alone, each would remember all earlier epochs."""
 
-    def __init__(self, holders: Sequence[Any]) -> None:
+    def __init__(self, holders: Sequence[Any], like: "SamplerGenerators | None" = None) -> None:
+        """``like`` holds the originals, if these are copies that were made after those had been seeded."""
         found = [getattr(holder, "generator", None) for holder in holders]
         self._generators = [generator for generator in found if isinstance(generator, torch.Generator)]
         self._states = [generator.get_state() for generator in self._generators]
-        self._seeds = [chosen_seed(generator) for generator in self._generators]
+        self._seeds: list[int | None] = [chosen_seed(generator) for generator in self._generators]
+        if like is not None and self._generators:
+            self._seeds = like._seeds[-len(self._generators) :]
 
     def seed(self, seed: int, stream: str, epoch: int) -> None:
         """Make each a function of the epoch and of the seed it came with, or else of ``seed`` and ``stream``."""

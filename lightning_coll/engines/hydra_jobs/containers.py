@@ -1,32 +1,59 @@
 """Turns OmegaConf's containers into ones that ``torch.load(weights_only=True)`` accepts."""
 
 import copy
+import dataclasses
+import sys
+from argparse import Namespace
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum
+from functools import partial
 from pathlib import PurePath
+from types import SimpleNamespace
 from typing import Any
 
-from omegaconf import Container, DictConfig, ListConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+_NUMBERS = frozenset({int, float, bool})
 
 
-def without_omegaconf(value: Any) -> Any:
-    """``value`` with each config in it resolved and made plain. It is never changed, and copied only where needed."""
-    if isinstance(value, DictConfig):
-        return dotted({_leaf(key): _resolved(value, key) for key in value})
-    if isinstance(value, ListConfig):
-        return [_resolved(value, index) for index in range(len(value))]
+def map_leaves(value: Any, change: Callable[[Any, Any], Any], key: Any = None, above: tuple[int, ...] = ()) -> Any:
+    """``value`` with ``change(leaf, key)`` for each leaf, but for lists of numbers. It is copied where needed."""
+    if type(value) in (list, tuple) and _NUMBERS.issuperset(map(type, value)):  # a sampler's order may hold millions
+        return value
+    items = _items(value)
+    if items is None:
+        return change(value, key)
+    if id(value) in above:
+        return value
+    above = (*above, id(value))
+    changed = {name: new for name, item in items.items() if (new := map_leaves(item, change, name, above)) is not item}
+    if not changed:
+        return value
+    if isinstance(value, list | tuple):
+        return type(value)((items | changed).values())
+    if isinstance(value, partial):
+        return partial(value.func, *changed.get("args", value.args), **changed.get("keywords", value.keywords))
+    value = copy.copy(value)
     if isinstance(value, dict):
-        changed = {key: plain for key, item in value.items() if (plain := without_omegaconf(item)) is not item}
-        if changed:
-            value = copy.copy(value)
-            value.update(changed)
-    elif type(value) in (list, tuple):
-        items = [without_omegaconf(item) for item in value]
-        if any(plain is not item for plain, item in zip(items, value, strict=True)):
-            return type(value)(items)
+        value.update(changed)
+        changed = {name: new for name, new in changed.items() if name in getattr(value, "__dict__", ())}
+    for name, new in changed.items():
+        object.__setattr__(value, name, new)
     return value
+
+
+def _items(value: Any) -> dict[Any, Any] | None:
+    """The entries of what holds settings, as `instantiate` and argument parsers make them."""
+    if isinstance(value, dict):
+        return value
+    if type(value) in (list, tuple):
+        return dict(enumerate(value))
+    if type(value) is partial:
+        return {"args": value.args, "keywords": value.keywords}
+    if isinstance(value, Namespace | SimpleNamespace):
+        return vars(value)
+    if dataclasses.is_dataclass(type(value)):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return None
 
 
 def dotted(items: Mapping[Any, Any]) -> OrderedDict[Any, Any]:
@@ -41,12 +68,30 @@ def dotted(items: Mapping[Any, Any]) -> OrderedDict[Any, Any]:
     return mapping
 
 
-def _resolved(config: Container, key: Any) -> Any:
-    try:
-        return _leaf(without_omegaconf(config[key]))
-    except OmegaConfBaseException:  # "???" or a broken interpolation, which the run never read, must not stop a save
-        raw: Any = OmegaConf.to_container(config)
-        return raw[key]
+def without_omegaconf(
+    value: Any,
+    read: Callable[[Any, Any], Any] = lambda config, key: config[key],
+    mapping: Callable[[dict[Any, Any]], Any] = dotted,
+) -> Any:
+    """``value`` with each config in it made plain, and each of its entries resolved by ``read(config, key)``."""
+    if (omegaconf := sys.modules.get("omegaconf")) is None:
+        return value
+
+    def entry(config: Any, key: Any) -> Any:
+        try:
+            return _leaf(map_leaves(read(config, key), plain))
+        except omegaconf.errors.OmegaConfBaseException:
+            # "???" or a broken interpolation, which the run never read, must not stop a save.
+            return omegaconf.OmegaConf.to_container(config)[key]
+
+    def plain(leaf: Any, _: Any) -> Any:
+        if isinstance(leaf, omegaconf.DictConfig):
+            return mapping({_leaf(key): entry(leaf, key) for key in leaf})
+        if isinstance(leaf, omegaconf.ListConfig):
+            return [entry(leaf, index) for index in range(len(leaf))]
+        return leaf
+
+    return map_leaves(value, plain)
 
 
 def _leaf(value: Any) -> Any:

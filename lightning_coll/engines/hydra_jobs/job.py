@@ -1,27 +1,30 @@
 """The Hydra job that this process is running: its folder, its clock, and the ranks that it started."""
 
 import contextlib
-import faulthandler
 import os
 import shutil
 import subprocess
+import sys
 import threading
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.utils import JobReturn, JobStatus
+from hydra.core.utils import JobReturn, JobStatus, run_job, setup_globals
 from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from lightning_coll.comm.startup import close_world
 from lightning_coll.engines.hydra_jobs.clock import Clock, unpin
-from lightning_coll.engines.hydra_jobs.one_run import handover
+from lightning_coll.engines.hydra_jobs.environment import note_config
+from lightning_coll.engines.hydra_jobs.one_run import handover, started_from_outside
 from lightning_coll.errors import CollError
-from lightning_coll.local.placement import LAYOUT_VARIABLE
+from lightning_coll.process.call_site import outwards
+from lightning_coll.process.placement import LAYOUT_VARIABLE
 
 _LAUNCH_VARIABLES = (
     *("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE", "OMP_NUM_THREADS"),
@@ -30,14 +33,29 @@ _LAUNCH_VARIABLES = (
 _UNWIND_S = 30.0
 
 
+class Spawned(NamedTuple):
+    """What a spawned rank, which does not pass through ``@hydra.main``, needs of the job."""
+
+    config: DictConfig
+    clock: Clock
+
+    def enter(self) -> None:
+        if not HydraConfig.initialized():
+            setup_globals()
+            HydraConfig.instance().set_config(self.config)
+            self.clock.pin()
+
+
 class Job(Callback):
     """Lives among Hydra's callbacks until the job ends. In a sweep, it then leaves the process ready for the next."""
 
     def __init__(self, config: DictConfig, task_config: DictConfig, callbacks: list[Callback]) -> None:
+        """``config`` has the ``hydra`` node. ``task_config`` is the copy that the app was given."""
         self.config, self._task_config, self._callbacks = config, task_config, callbacks
         self.exit_timeout_s: float | None = None
         """How long the ranks that this one started may outlast its job."""
-        self._children: list[subprocess.Popen[Any]] = []
+        self.children: list[subprocess.Popen[Any]] = []
+        """The launcher's own list of those ranks. Emptying it ends Lightning's watch over them."""
         self._ended = threading.Event()
         self.in_sweep = config.hydra.mode == RunMode.MULTIRUN
         self._abandoned: Path | None = None
@@ -45,30 +63,49 @@ class Job(Callback):
         self._threads = torch.get_num_threads()
         self._owns_world = not dist.is_initialized()
         self.clock().pin()
+        note_config(config)
+        callbacks.append(self)
 
     @classmethod
-    def attach(cls, config: DictConfig, task_config: DictConfig, callbacks: list[Callback]) -> "Job":
-        """The object for the running job, made on the first call."""
-        for callback in callbacks:
-            if isinstance(callback, cls):
-                return callback
-        callbacks.append(job := cls(config, task_config, callbacks))
-        return job
+    def current(cls) -> "Job | None":
+        """The job that called, at whatever depth, the code that asks. Hydra has it only in local variables."""
+        for frame, _ in outwards(sys._getframe(1)):
+            if frame.f_code is run_job.__code__ and "task_cfg" in (local := frame.f_locals):
+                callbacks = local["callbacks"].callbacks
+                job = next((callback for callback in callbacks if isinstance(callback, cls)), None)
+                return job or cls(local["config"], local["task_cfg"], callbacks)
+        return None
 
     @property
     def folder(self) -> Path:
         return Path(self.config.hydra.runtime.output_dir)
 
+    @property
+    def starts_ranks_anew(self) -> bool:
+        """Whether this process has further jobs to run, each with new ranks."""
+        return self.in_sweep and not started_from_outside()
+
+    def for_spawned(self) -> Spawned:
+        return Spawned(self.config, self.clock())
+
     def clock(self) -> Clock:
         return Clock.read(self.config, self._task_config)
 
-    def handover(self) -> tuple[list[str], dict[str, str]]:
-        """The arguments and environment variables of a further rank of this job."""
-        return handover(self.clock())
-
-    def watch(self, children: list[subprocess.Popen[Any]]) -> None:
-        """Take note of the launcher's list of ranks."""
-        self._children = children
+    @contextlib.contextmanager
+    def handing_over(self) -> Iterator[None]:
+        """A copy of this process's command line and environment, taken in the block, starts a rank of this job."""
+        arguments, variables = handover(self.clock())
+        command_line, sys.argv = sys.argv, [sys.argv[0], *arguments]
+        os.environ.update(variables)
+        # Lightning adds hydra.run.dir to the command line, resolved. The ranks take theirs from the variables.
+        node = HydraConfig.get().run._get_node("dir")  # type: ignore[attr-defined]
+        folder, node._val = node._val, "."
+        try:
+            yield
+        finally:
+            sys.argv, node._val = command_line, folder
+            for name in variables:
+                del os.environ[name]
 
     def ends_by_itself(self) -> bool:
         """For another thread, once a rank has failed: wait to see whether this one gets out of the job."""
@@ -76,8 +113,8 @@ class Job(Callback):
 
     def kill_children(self) -> None:
         """End the ranks that this one started."""
-        children = list(self._children)
-        self._children.clear()  # or Lightning would answer their deaths by killing this process
+        children = list(self.children)
+        self.children.clear()  # or Lightning would answer their deaths by killing this process
         for child in children:
             child.kill()
             child.wait()
@@ -104,8 +141,6 @@ class Job(Callback):
             self._clear_away(self._abandoned)
         if self.in_sweep:
             self._ended.set()
-            if job_return.status == JobStatus.FAILED:
-                faulthandler.cancel_dump_traceback_later()  # the watchdog's deadline for this process to exit
             try:
                 self._end_ranks(job_return)
             finally:
@@ -122,8 +157,8 @@ class Job(Callback):
                 shutil.rmtree(folder)
 
     def _end_ranks(self, job_return: JobReturn) -> None:
-        children = list(self._children)
-        self._children.clear()  # or Lightning would answer a failed rank by killing the whole sweep
+        children = list(self.children)
+        self.children.clear()  # or Lightning would answer a failed rank by killing the whole sweep
         try:
             if job_return.status == JobStatus.FAILED:
                 for child in children:

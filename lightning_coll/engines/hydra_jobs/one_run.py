@@ -14,8 +14,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_coll.engines.hydra_jobs.clock import Clock, unpin
+from lightning_coll.engines.preemption import submitit
 from lightning_coll.errors import ConfigError
-from lightning_coll.local.placement import read_placement
+from lightning_coll.process.placement import read_placement
 
 _VARIABLE = "LIGHTNING_COLL_HYDRA_JOB"
 _FLAGS = (("--config-path", "-cp"), ("--config-name", "-cn"), ("--config-dir", "-cd"))
@@ -36,11 +37,20 @@ def handover(clock: Clock) -> tuple[list[str], dict[str, str]]:
     """The arguments and environment variables with which this app runs the current job, and no other, once more."""
     hydra: Any = HydraConfig.get()
     overrides: Any = OmegaConf.to_container(hydra.overrides)
-    arguments = [f"{flag}={value}" for flag, value in config_flags(sys.argv[1:])[0].items()]
+    flags = _flags_of(hydra) if submitit.is_main_program() else config_flags(sys.argv[1:])[0]
+    arguments = [f"{flag}={value}" for flag, value in flags.items()]
     arguments += [*overrides["task"], *overrides["hydra"], "hydra.mode=RUN", "hydra.output_subdir=null"]
     arguments.append(f"++hydra.callbacks.lightning_coll._target_={__name__}.{OneRun.__name__}")
     job = {key: hydra.job[key] for key in ("name", "id", "num") if key in hydra.job}
     return arguments, {_VARIABLE: json.dumps({"folder": hydra.runtime.output_dir, "job": job, "clock": asdict(clock)})}
+
+
+def _flags_of(hydra: Any) -> dict[str, str]:
+    flags = {"--config-name": hydra.job.config_name}
+    for source in hydra.runtime.config_sources:
+        if source.provider == "command-line":
+            flags["--config-dir"] = source.path
+    return flags
 
 
 def started_from_outside() -> bool:
@@ -48,6 +58,8 @@ def started_from_outside() -> bool:
     placement = read_placement()
     if placement.launcher == "environment":
         return placement.exact and "LOCAL_RANK" in os.environ
+    if placement.world_size == 1 and "LOCAL_RANK" not in os.environ:
+        return False  # a lone task of srun or mpirun starts its own ranks
     return placement.launcher not in ("none", "lightning")
 
 

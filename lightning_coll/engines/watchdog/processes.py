@@ -1,4 +1,4 @@
-"""The ranks' processes, and how this one ends."""
+"""The ranks' processes: whether they live and work, their stacks, and how they are ended."""
 
 import faulthandler
 import multiprocessing
@@ -6,17 +6,21 @@ import os
 import signal
 import socket
 import sys
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from lightning_coll.engines.watchdog.timing import TIMING, Attempt
-from lightning_coll.local.pid_namespace import pid_namespace
+from lightning_coll.engines.watchdog.timing import TIMING, BackgroundCall
+from lightning_coll.process.env_values import conceal
+from lightning_coll.process.pid_namespace import pid_namespace
 
 EXIT_CODE = 1
 _SHOW_STACK = getattr(signal, "SIGRTMIN", 0) and signal.SIGRTMIN + 7
+_BYTES_PER_S = 100_000  # more than a logger's heartbeats
+_SHARE_OF_A_CORE = 0.25
 
 
 class Process(NamedTuple):
@@ -53,15 +57,51 @@ class Process(NamedTuple):
 
     def show_stack(self) -> None:
         """Make it print its stack, which works even while it holds the GIL."""
-        with suppress(OSError):
-            if self.shows_stack and self.alive_here() and _handles_signal(self.pid):
-                os.kill(self.pid, _SHOW_STACK)
-                time.sleep(0.2)
+        if self.shows_stack and self.alive_here():
+            _ask_for_stack(self.pid, wait_s=0.2)
 
     def kill(self) -> None:
         with suppress(OSError):
             if self.alive_here():
                 os.kill(self.pid, signal.SIGKILL)
+
+
+class ResourceUsage:
+    """Tells a call that works, such as an upload or a command, from one that hangs. The stack stands still in both.
+
+    It counts this process's reads and writes, and those and the CPU time of the processes that it has started.
+
+    Its own CPU time says nothing: waiting for a GPU spins. Without Linux's ``/proc``, no work is ever seen.
+    """
+
+    def __init__(self, other_ranks: Collection[int]) -> None:
+        """``other_ranks`` are process ids. They may be children of this process."""
+        self._other_ranks = other_ranks
+        self._counts: dict[str, float] = {}
+        self._counted_at: float | None = None
+
+    def has_worked(self) -> bool:
+        """Since the last call."""
+        before, self._counts = self._counts, dict(self._count(os.getpid()))
+        since, self._counted_at = self._counted_at, time.monotonic()
+        work_s = sum(count - before.get(name, 0.0) for name, count in self._counts.items())
+        return since is not None and work_s >= self._counted_at - since
+
+    def _count(self, pid: int) -> Iterator[tuple[str, float]]:
+        """Counters that only grow, each in seconds of the least effort that counts as work."""
+        own = pid == os.getpid()
+        with suppress(OSError):
+            if not own:
+                ticks = sum(map(int, _stat(pid)[11:15]))
+                yield f"cpu {pid}", ticks / os.sysconf("SC_CLK_TCK") / _SHARE_OF_A_CORE
+                yield f"bytes {pid}", _bytes_moved(Path(f"/proc/{pid}")) / _BYTES_PER_S
+            for thread in Path(f"/proc/{pid}/task").iterdir():
+                with suppress(OSError):
+                    if own and not _serves_the_watchdog(thread):
+                        yield f"bytes {thread.name}", _bytes_moved(thread) / _BYTES_PER_S
+                    for child in map(int, (thread / "children").read_bytes().split()):
+                        if child not in self._other_ranks:
+                            yield from self._count(child)
 
 
 @contextmanager
@@ -79,6 +119,7 @@ def showing_stack_on_request() -> Iterator[None]:
 
 def say(text: str) -> None:
     """Straight to the console: logging may be filtered by rank, or locked by the thread that hangs."""
+    text = conceal(text)
     with suppress(OSError, ValueError):
         if sys.stderr is not sys.__stderr__ and "ipykernel" in sys.modules:
             print(text, file=sys.stderr, flush=True)
@@ -92,37 +133,62 @@ def wait_until(condition: Callable[[], bool], limit_s: float) -> None:
         time.sleep(0.05)
 
 
-def exit_at_the_latest(seconds: float) -> None:
-    """From now on nothing can keep this process alive for longer, not even a held GIL."""
-    faulthandler.dump_traceback_later(seconds, exit=True, file=os.open(os.devnull, os.O_WRONLY))
+def show_workers() -> None:
+    """Make this process's loader workers print their stacks."""
+    for pid in _workers() if _signal_is_free() else ():
+        _ask_for_stack(pid, wait_s=0.05)  # one at a time, or their lines would mix
 
 
-def exit_now(show_workers: bool) -> NoReturn:
-    """End this process and its loader workers. The training thread may be anywhere, so nothing is unwound."""
+def kill_workers() -> None:
+    for pid in _workers():
+        with suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
+
+
+def exit_now() -> NoReturn:
+    """End this process and its loader workers, with nothing unwound."""
     try:
-        workers = [child.pid for child in multiprocessing.active_children() if child.pid and child.daemon]
-        if show_workers and _signal_is_free():
-            for pid in workers:
-                os.kill(pid, _SHOW_STACK)
-                time.sleep(0.05)  # one at a time, or their lines would mix
-        for pid in workers:
-            with suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
-        Attempt(lambda: [stream.flush() for stream in (sys.stdout, sys.stderr)]).finished(TIMING.parting_s)
+        kill_workers()
+        BackgroundCall(lambda: [stream.flush() for stream in (sys.stdout, sys.stderr)]).wait(TIMING.parting_s)
     finally:
         os._exit(EXIT_CODE)
+
+
+def _workers() -> list[int]:
+    return [child.pid for child in multiprocessing.active_children() if child.pid and child.daemon]
 
 
 def _signal_is_free() -> bool:
     return bool(_SHOW_STACK) and signal.getsignal(_SHOW_STACK) == signal.SIG_DFL
 
 
+def _ask_for_stack(pid: int, wait_s: float) -> None:
+    with suppress(OSError):
+        if _handles_signal(pid):
+            os.kill(pid, _SHOW_STACK)
+            time.sleep(wait_s)
+
+
 def _handles_signal(pid: int) -> bool:
-    """Once a rank has left the run, the signal would kill it."""
+    """The signal would kill a rank that has left the run, or a worker that is still starting."""
     caught = Path(f"/proc/{pid}/status").read_bytes().partition(b"SigCgt:")[2].split()
     return bool(caught and int(caught[0], 16) >> (_SHOW_STACK - 1) & 1)
 
 
 def _born(pid: int) -> str | None:
-    state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
+    state, *fields = _stat(pid)
     return None if state in "ZX" else fields[18]
+
+
+def _stat(pid: int) -> list[str]:
+    """The fields after the command's name."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
+
+
+def _serves_the_watchdog(thread: Path) -> bool:
+    return int(thread.name) == threading.get_native_id() or (thread / "comm").read_bytes().startswith(b"pt_tcpstore")
+
+
+def _bytes_moved(folder: Path) -> int:
+    _, read, _, written, *_ = (folder / "io").read_bytes().split()
+    return int(read) + int(written)

@@ -1,13 +1,12 @@
-"""Words a verdict: a few lines for the console whatever the job's size, and the rest for the file."""
+"""Words a diagnosis: a few lines for the console whatever the job's size, and the rest for the file."""
 
 import hashlib
 import textwrap
 from collections import defaultdict
 from collections.abc import Mapping
 
-from lightning_coll.engines.watchdog.beats import State, name_ranks, pack_ranks
-from lightning_coll.engines.watchdog.scene import Scene
-from lightning_coll.engines.watchdog.verdicts import Verdict
+from lightning_coll.engines.watchdog.diagnosis import Diagnosis, Snapshot
+from lightning_coll.engines.watchdog.heartbeat import State, name_ranks, pack_ranks
 
 PREFIX = "[watchdog]"
 _CONSOLE_ROWS = 8
@@ -15,37 +14,38 @@ _CONSOLE_ROWS = 8
 _Place = tuple[str, str, str]
 
 
-def name_of(verdict: Verdict, scene: Scene) -> str:
+def name_of(diagnosis: Diagnosis, snapshot: Snapshot) -> str:
     """The same for the same trouble, so that work that is slow in every epoch is reported once."""
-    if verdict.fatal:
+    if diagnosis.fatal:
         return "failure"
-    places = sorted({scene.place(rank) for rank in verdict.blamed})
-    return f"stall-{hashlib.blake2b(repr((scene.run, places)).encode(), digest_size=3).hexdigest()}"
+    places = sorted({snapshot.place(rank) for rank in diagnosis.blamed})
+    return f"stall-{hashlib.blake2b(repr((snapshot.run, places)).encode(), digest_size=3).hexdigest()}"
 
 
-def summary(verdict: Verdict, scene: Scene) -> str:
-    """The verdict, then the ranks by place with the blamed ones first, then what to do."""
-    groups = _groups(verdict, scene)
+def summary(diagnosis: Diagnosis, snapshot: Snapshot) -> str:
+    """The diagnosis, then the ranks by place with the blamed ones first, then what to do."""
+    groups = _groups(diagnosis, snapshot)
     rows = [(name_ranks(ranks), *place) for place, ranks in groups[:_CONSOLE_ROWS]]
     widths = [max(len(row[column]) for row in rows) for column in range(4)]
-    lines = [f"{PREFIX} {verdict.headline}", *verdict.traceback.splitlines()]
+    lines = [f"{PREFIX} {diagnosis.headline}", *diagnosis.traceback.splitlines()]
     lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     if rest := groups[_CONSOLE_ROWS:]:
         lines.append(f"  and {sum(len(ranks) for _, ranks in rest)} more ranks in {len(rest)} other places")
-    if unknown := set(range(scene.size)) - scene.beats.keys():
+    if unknown := set(range(snapshot.size)) - snapshot.beats.keys():
         lines.append(f"  {name_ranks(unknown)}: not known here, without the store")
-    return "\n".join([*lines, *textwrap.wrap(verdict.advice, 116, break_on_hyphens=False)])
+    return "\n".join([*lines, *textwrap.wrap(diagnosis.advice, 116, break_on_hyphens=False)])
 
 
-def details(verdict: Verdict, scene: Scene, hosts: Mapping[int, str], stacks: Mapping[int, str]) -> str:
+def details(diagnosis: Diagnosis, snapshot: Snapshot, hosts: Mapping[int, str], stacks: Mapping[int, str]) -> str:
     """Every place in full, then each distinct set of stacks once."""
     lines = ["", "Places"]
     lines += [
-        f"  {pack_ranks(tuple(ranks))}: {', '.join(filter(None, place))}" for place, ranks in _groups(verdict, scene)
+        f"  {pack_ranks(tuple(ranks))}: {', '.join(filter(None, place))}"
+        for place, ranks in _groups(diagnosis, snapshot)
     ]
-    lines += ["", "Processes", *(f"  rank {rank}: {hosts[rank]}" for rank in sorted(verdict.blamed)[:64])]
+    lines += ["", "Processes", *(f"  rank {rank}: {hosts[rank]}" for rank in sorted(diagnosis.blamed)[:64])]
     alike = defaultdict(list)
-    for rank, text in sorted(stacks.items(), key=lambda item: (item[0] not in verdict.blamed, item[0])):
+    for rank, text in sorted(stacks.items(), key=lambda item: (item[0] not in diagnosis.blamed, item[0])):
         alike[text].append(rank)
     return "\n".join(lines) + "\n" + "".join(stack_section(ranks, text) for text, ranks in alike.items())
 
@@ -54,26 +54,26 @@ def stack_section(ranks: list[int], text: str) -> str:
     return f"\n===== rank{'s' * (len(ranks) > 1)} {pack_ranks(tuple(ranks))} =====\n{text}"
 
 
-def _groups(verdict: Verdict, scene: Scene) -> list[tuple[_Place, list[int]]]:
+def _groups(diagnosis: Diagnosis, snapshot: Snapshot) -> list[tuple[_Place, list[int]]]:
     groups = defaultdict(list)
-    for rank, beat in sorted(scene.beats.items()):
+    for rank, beat in sorted(snapshot.beats.items()):
         outside = beat.state == State.OUTSIDE
-        groups["" if outside else beat.step, _doing(scene, rank), "" if outside else beat.line or ""].append(rank)
-    blamed = set(verdict.blamed)
+        groups["" if outside else beat.step, _doing(snapshot, rank), "" if outside else beat.line or ""].append(rank)
+    blamed = set(diagnosis.blamed)
     return sorted(groups.items(), key=lambda group: (blamed.isdisjoint(group[1]), -len(group[1])))
 
 
-def _doing(scene: Scene, rank: int) -> str:
-    beat = scene.beats[rank]
+def _doing(snapshot: Snapshot, rank: int) -> str:
+    beat = snapshot.beats[rank]
     where = beat.operation or beat.activity or "user code"
     if beat.state == State.FAILED:
         return f"raised {beat.error}"
-    if beat.state == State.STRANDED:
+    if beat.state == State.LOST_PEER:
         return f"lost a peer in {where}"
     if beat.state == State.OUTSIDE:
-        if rank in scene.gone:
+        if rank in snapshot.gone:
             return "has exited"
-        return "has finished this run" if beat.run >= scene.run else "has not started this run"
-    if rank in scene.gone or rank in scene.silent:
-        return f"{'gone' if rank in scene.gone else 'silent'}, last seen in {where}"
+        return "has finished this run" if beat.run >= snapshot.run else "has not started this run"
+    if rank in snapshot.gone or rank in snapshot.silent:
+        return f"{'gone' if rank in snapshot.gone else 'silent'}, last seen in {where}"
     return f"waits in {where}" if beat.operation else f"in {where}"

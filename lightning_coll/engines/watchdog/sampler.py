@@ -1,15 +1,16 @@
-"""Makes this rank's beats by looking at the training thread from outside, so that training pays nothing."""
+"""Makes this rank's heartbeats by looking at the training thread from outside, so that training pays nothing."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import NamedTuple
 
 from lightning_coll.comm import calls
 from lightning_coll.engines.watchdog import long_work, stacks
-from lightning_coll.engines.watchdog.beats import Beat, State, pack_ranks
+from lightning_coll.engines.watchdog.heartbeat import Heartbeat, State, pack_ranks
+from lightning_coll.engines.watchdog.processes import ResourceUsage
 from lightning_coll.engines.watchdog.timing import TIMING
-from lightning_coll.local.call_site import user_line_among
+from lightning_coll.process.call_site import user_line_among
 
 
 class Position(NamedTuple):
@@ -21,18 +22,20 @@ class Position(NamedTuple):
     starting: bool
 
 
-class Sampler:
+class HeartbeatSampler:
     """Build it on the thread that trains."""
 
-    def __init__(self, rank: int, run: int, position: Callable[[], Position]) -> None:
+    def __init__(self, rank: int, run: int, position: Callable[[], Position], neighbours: Collection[int] = ()) -> None:
+        """``neighbours`` are the process ids of the other ranks on this host."""
+        self._usage = ResourceUsage(neighbours)
         self._thread = threading.get_ident()
         self._position = position
-        self.beat = Beat(rank=rank, run=run)
+        self.beat = Heartbeat(rank=rank, run=run)
         self.progress: object = None
         self._spot: object = None
-        self._idle_s = self._waited_s = self._still_s = self._excused_s = 0.0
+        self._idle_s = self._waited_s = self._still_s = self._excused_s = self._unchecked_s = 0.0
 
-    def sample(self, elapsed_s: float) -> Beat:
+    def sample(self, elapsed_s: float) -> Heartbeat:
         call, turns = self._wait_and_turns()
         position = self._position()
         stack = stacks.by_thread().get(self._thread, [])
@@ -46,6 +49,11 @@ class Sampler:
         spot = [(frame.f_code, line) for frame, line in stack]
         self._still_s = self._still_s + elapsed_s if spot == self._spot and elapsed_s else 0.0
         self._spot = spot
+        self._unchecked_s = self._unchecked_s + elapsed_s if self._still_s and not (call or activity) else 0.0
+        if self._unchecked_s >= TIMING.confirm_s:
+            self._unchecked_s = 0.0
+            if self._usage.has_worked():
+                self._still_s = 0.0
         self._waited_s += elapsed_s if call else 0.0
         writing = bool(elapsed_s) and stacks.writing_checkpoint()  # the training thread may be waiting for that
         known_slow = writing or activity in stacks.KNOWN_SLOW
@@ -75,9 +83,9 @@ class Sampler:
         )
         return self.beat
 
-    def last(self, exception: BaseException | None) -> Beat:
-        """The beat of a rank that leaves the run."""
-        beat = Beat(rank=self.beat.rank, run=self.beat.run, state=State.OUTSIDE, turns=calls.turns())
+    def last(self, exception: BaseException | None) -> Heartbeat:
+        """The heartbeat of a rank whose run is over."""
+        beat = Heartbeat(rank=self.beat.rank, run=self.beat.run, state=State.OUTSIDE, turns=calls.turns())
         beat.step, _, beat.starting = self._position()
         if exception is None:
             beat.idle_s = -long_work.spend()
@@ -85,10 +93,11 @@ class Sampler:
         stack = stacks.raised_at(exception)
         beat.line, beat.activity = user_line_among(stack), stacks.activity(stack)
         beat.state, beat.error = State.FAILED, type(exception).__name__
+        beat.quits = isinstance(exception, SystemExit) and not exception.code
         beat.traceback = stacks.short_traceback(exception)
         if calls.is_lost_peer(exception):
             broken = calls.last_broken()
-            beat.state, beat.operation = State.STRANDED, broken.operation if broken else None
+            beat.state, beat.operation = State.LOST_PEER, broken.operation if broken else None
         return beat
 
     def _wait_and_turns(self) -> tuple[calls.Call | None, dict[str, int]]:

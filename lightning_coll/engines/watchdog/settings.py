@@ -1,7 +1,6 @@
 """Refuses ranks that were started with different settings."""
 
 import hashlib
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from numbers import Number
 
@@ -9,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_coll.comm.control import ControlChannel
-from lightning_coll.engines.watchdog.beats import name_ranks
+from lightning_coll.engines.watchdog.heartbeat import name_ranks
 from lightning_coll.errors import RankMismatchError
 
 _MOST_SHOWN = 8
@@ -18,24 +17,29 @@ _MOST_SHOWN = 8
 def require_same(control: ControlChannel, subject: str, settings: Mapping[str, object]) -> None:
     """Collective. Raise on every rank unless all have equal ``settings``. Agreeing takes one small message."""
     texts = {name: _text(value) for name, value in settings.items()}
-    digest = int.from_bytes(hashlib.blake2b(repr(sorted(texts.items())).encode(), digest_size=7).digest())
-    largest, negated_smallest = control.vote(f"comparing {subject}", [digest, -digest])
+    digest = int.from_bytes(hashlib.blake2b(repr(sorted(texts.items())).encode(), digest_size=7).digest(), "big")
+    largest, negated_smallest = control.all_max(f"comparing {subject}", [digest, -digest])
     if largest == -negated_smallest:
         return
     everyone = control.gather(f"comparing {subject}", texts)
     lines = []
-    for name in dict.fromkeys(name for theirs in everyone for name in theirs):
-        holders = defaultdict(list)
-        for rank, theirs in zip(control.ranks, everyone, strict=True):
-            holders[theirs.get(name, "absent")].append(rank)
-        if len(holders) > 1:
-            values = [f"{text} on {name_ranks(ranks)}" for text, ranks in holders.items()]
-            lines.append(f"  {name}: {'; '.join(_shorten(values))}")
+    for name, holders in differences(dict(zip(control.ranks, everyone, strict=True))).items():
+        values = [f"{text or 'absent'} on {name_ranks(ranks)}" for text, ranks in holders.items()]
+        lines.append(f"  {name}: {'; '.join(_shorten(values))}")
     table = "\n".join(_shorten(lines))
     raise RankMismatchError(
         f"Ranks were started with different {subject}:\n{table}\n"
         "Start every rank with the same values. Check each node's command line, config files and code version."
     )
+
+
+def differences(by_rank: Mapping[int, Mapping[str, str]]) -> dict[str, dict[str | None, list[int]]]:
+    """For each setting that is not the same everywhere, the ranks that hold each value. ``None`` is for none."""
+    found: dict[str, dict[str | None, list[int]]] = {name: {} for theirs in by_rank.values() for name in theirs}
+    for name, holders in found.items():
+        for rank, theirs in by_rank.items():
+            holders.setdefault(theirs.get(name), []).append(rank)
+    return {name: holders for name, holders in found.items() if len(holders) > 1}
 
 
 def optimizer_settings(optimizers: Sequence[Optimizer]) -> dict[str, object]:

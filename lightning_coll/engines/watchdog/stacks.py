@@ -13,7 +13,8 @@ from types import FrameType
 import torch
 
 from lightning_coll.comm import calls
-from lightning_coll.local.call_site import FrameCopy, Stack, outwards, user_line_among
+from lightning_coll.process.call_site import FrameCopy, Stack, outwards, user_line_among
+from lightning_coll.process.packages import source_name
 
 COMPILING = "torch.compile"
 CHECKPOINT = "a checkpoint"
@@ -82,9 +83,11 @@ os.register_at_fork(after_in_child=_resume_collections)
 
 def activity(stack: Stack) -> str:
     """The innermost thing we recognise on a stack that is given innermost first, or an empty string."""
-    raw = ""
+    raw, stack = "", list(stack)
+    if any(frame.f_code.co_name == "rank_zero_first" for frame, _ in stack):  # Fabric's place to prepare data
+        return PREPARING
     for frame, _ in stack:
-        module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+        module, function = source_name(str(frame.f_globals.get("__name__"))), frame.f_code.co_name
         if module == "torch.distributed.distributed_c10d":
             raw = RAW + function  # the outermost of these is the one that was called
         elif raw and not module.startswith(RAW):

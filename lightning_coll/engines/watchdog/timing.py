@@ -16,9 +16,9 @@ class Timing:
     confirm_s: float = 2.0
     """How long a deadlock or a death must hold before it ends the job."""
     takeover_s: float = 3.0
-    """How long the judge may be quiet before another rank replaces it."""
+    """How long the leader may be quiet before another rank replaces it."""
     silent_s: float = 5.0
-    """A rank with no beat for this long is called silent."""
+    """A rank with no heartbeat for this long is called silent."""
     report_s: float = 60.0
     """Without progress for this long, while a rank waits, report and keep waiting."""
     patience_s: float = 600.0
@@ -26,19 +26,19 @@ class Timing:
     linger_s: float = 8.0
     """How long a rank with an exception waits to learn whether it is the only one."""
     farewell_s: float = 5.0
-    """How long rank 0 keeps the store up for a rank that has not yet read its last beat or a notice."""
+    """How long rank 0 keeps the store up for a rank that has not yet read its last heartbeat or an alert."""
     parting_s: float = 1.5
-    """Time for the judge to write its report, and for any one step of ending the job."""
+    """Time for the leader to write its report, and for any one step of ending the job."""
     settle_s: float = 7.0
-    """How long a rank that must end waits for a checkpoint that it is writing."""
+    """How long a rank that must end may stay in native code, where no exception reaches it."""
     cleanup_s: float = 60.0
-    """How long the rank whose exception ended the job may take over its own exit."""
+    """How long a rank may take to unwind once the job has ended."""
 
 
 TIMING = Timing()
 
 
-class Attempt(Generic[T]):
+class BackgroundCall(Generic[T]):
     """Runs ``function`` on a thread that can be abandoned: a frozen store or file system never returns."""
 
     def __init__(self, function: Callable[[], T]) -> None:
@@ -50,6 +50,10 @@ class Attempt(Generic[T]):
     def finished(self, within_s: float) -> bool:
         self._thread.join(within_s)
         return not self._thread.is_alive()
+
+    def wait(self, limit_s: float) -> T | None:
+        """The result, or ``None`` if the call has raised or is not done in time."""
+        return self.result if self.finished(limit_s) else None
 
     def _run(self, function: Callable[[], T]) -> None:
         try:

@@ -1,0 +1,1 @@
+"""``CommStats`` and its measurements."""

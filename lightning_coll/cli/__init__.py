@@ -1,0 +1,1 @@
+"""The commands ``lightning-coll`` and ``lightning-coll-doctor``."""

@@ -1,1 +1,0 @@
-"""Gradient exchange and the sharded update."""

@@ -1,0 +1,145 @@
+"""Assigns parameters to buckets. A parameter keeps its place for good, since optimizer state is cut along it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from lightning_coll.engines.parallel.layout import Layout, split
+
+# The link idles until the first bucket is full, and nothing hides the last one's transfer, so both ends are small.
+_END_BUCKET_BYTES = 2**20
+# Below this mean size, a call per tensor costs more than a second pass over the bucket.
+_SMALL_TENSOR = 2**14
+
+
+class Bucket:
+    """Parameters of one dtype and device, laid out in a flat tensor of which this rank owns one shard."""
+
+    def __init__(self, index: int, params: Sequence[Tensor], rank: int, world: int) -> None:
+        self.index = index
+        self.label = f"gradient bucket {index}"
+        self.params = list(params)
+        self.rank = rank
+        self.layout = Layout.of([param.numel() for param in params], world)
+        self.dtype, self.device = params[0].dtype, params[0].device
+        self.shapes = [param.shape for param in params]
+        self.strides = [torch.empty_like(param, device="meta").stride() for param in params]
+        self.owned = [self.layout.owned(i, rank) for i in range(len(params))]
+
+    def zeros(self, size: int | None = None) -> Tensor:
+        return torch.zeros(self.layout.size if size is None else size, dtype=self.dtype, device=self.device)
+
+    def shard_of(self, flat: Tensor) -> Tensor:
+        return flat.view(self.layout.shards, -1)[self.rank]
+
+    def is_cut(self, i: int) -> bool:
+        """Whether this rank owns some of parameter ``i``, but not all."""
+        return 0 < len(self.owned[i]) < self.layout.sizes[i]
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        """One view per parameter, with its shape and memory format."""
+        return [self.shaped(i, flat[offset:]) for i, offset in enumerate(self.layout.offsets)]
+
+    def owned_views(self, shard: Tensor) -> list[Tensor | None]:
+        """Per parameter, what this rank owns of it: all of it in its own shape, a 1-D piece, or None."""
+        views: list[Tensor | None] = []
+        for i, owned in enumerate(self.owned):
+            piece = shard[self.layout.place_in_shard(i, self.rank) :][: len(owned)] if owned else None
+            views.append(piece if piece is None or self.is_cut(i) else self.shaped(i, piece))
+        return views
+
+    def owned_part(self, i: int, whole: Tensor) -> Tensor:
+        """What this rank owns of a tensor like parameter ``i``, in the form that ``owned_views`` gives."""
+        return self.in_memory_order(i, whole)[self.owned[i].start : self.owned[i].stop] if self.is_cut(i) else whole
+
+    def in_memory_order(self, i: int, value: Tensor) -> Tensor:
+        """A tensor like parameter ``i`` as a flat one, in the order of that parameter's memory. A piece stays as is."""
+        if value.shape != self.shapes[i]:
+            return value
+        if value.stride() != self.strides[i]:
+            value = self.shaped(i, value.new_empty(value.numel())).copy_(value)
+        return value.as_strided((value.numel(),), (1,))
+
+    def shaped(self, i: int, flat: Tensor) -> Tensor:
+        return flat.as_strided(self.shapes[i], self.strides[i])
+
+    def pack(self, flat: Tensor, views: list[Tensor], scale: float) -> set[int]:
+        """Move the parameters' gradients into ``flat``, scaled. Return the positions that had none."""
+        sources: list = [param.grad for param in self.params]
+        missing = {i for i, source in enumerate(sources) if source is None}
+        if missing:
+            torch._foreach_zero_([views[i] for i in missing])
+            views = [view for i, view in enumerate(views) if i not in missing]
+            sources = [source for source in sources if source is not None]
+        if any(source.is_sparse for source in sources):
+            raise SparseGradient(next(p for p in self.params if p.grad is not None and p.grad.is_sparse))
+        if scale != 1 and self.layout.size >= _SMALL_TENSOR * len(self.params):
+            for view, source in zip(views, sources, strict=True):
+                torch.mul(source, scale, out=view)
+        elif sources:
+            torch._foreach_copy_(views, sources)
+            if scale != 1:
+                flat.mul_(scale)
+        for param in self.params:
+            param.grad = None  # a late gradient must not be added to memory that is being sent
+        return missing
+
+    @cached_property
+    def padding(self) -> Tensor:
+        return torch.tensor(self.layout.padding(), dtype=torch.int64, device=self.device)
+
+
+class SparseGradient(Exception):
+    """``args[0]`` is a parameter whose gradient does not fit a flat bucket."""
+
+
+class Buckets:
+    """All buckets, in the order in which they are sent."""
+
+    def __init__(self, capacity_mb: float, rank: int, world: int) -> None:
+        self.capacity_bytes = max(int(capacity_mb * 2**20), 1)
+        self.rank, self.world = rank, world
+        self._buckets: list[Bucket] = []
+        self.places: dict[Tensor, tuple[Bucket, int]] = {}
+
+    def __iter__(self) -> Iterator[Bucket]:
+        return iter(self._buckets)
+
+    def __len__(self) -> int:
+        return len(self._buckets)
+
+    def add(self, params: Sequence[Tensor], kind: Callable[[Tensor], Hashable] = lambda _: None) -> None:
+        """Place the new ones among ``params``, given in the order their gradients arrive. Kinds are not mixed."""
+        position = {param: i for i, param in enumerate(params)}
+        runs = []
+        for alike in self._alike(params, kind):
+            capacity = self.capacity_bytes // alike[0].element_size()
+            at_ends = _END_BUCKET_BYTES // alike[0].element_size()
+            runs += [alike[run.start : run.stop] for run in split([p.numel() for p in alike], capacity, at_ends)]
+        for run in sorted(runs, key=lambda run: position[run[-1]]):
+            self._append(run)
+
+    def add_as_is(self, params: Sequence[Tensor]) -> None:
+        """Make one bucket of the new ones among ``params``, as an earlier run did."""
+        for alike in self._alike(params, lambda _: None):
+            self._append(alike)
+
+    def _alike(self, params: Sequence[Tensor], kind: Callable[[Tensor], Hashable]) -> Iterable[list[Tensor]]:
+        kinds = defaultdict(list)
+        for param in params:
+            if param not in self.places:
+                kinds[param.dtype, param.device, kind(param)].append(param)
+        return kinds.values()
+
+    def _append(self, params: Sequence[Tensor]) -> None:
+        bucket = Bucket(len(self._buckets), params, self.rank, self.world)
+        self._buckets.append(bucket)
+        self.places.update({param: (bucket, i) for i, param in enumerate(params)})
+
+
+def real(flat: Tensor) -> Tensor:
+    """``flat`` as the real numbers that backends can send."""
+    return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat

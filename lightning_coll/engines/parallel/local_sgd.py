@@ -1,0 +1,207 @@
+"""Ranks, or sites of ranks, train alone and average their weights now and then."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_coll.comm.backend import Communicator
+from lightning_coll.comm.control import ControlChannel
+from lightning_coll.comm.groups import groups
+from lightning_coll.engines.parallel import replicas
+from lightning_coll.engines.parallel.options import LoopTraits, ParallelOptions
+from lightning_coll.engines.parallel.replicas import to_host
+from lightning_coll.errors import ConfigError
+from lightning_coll.process.logs import get_logger
+
+log = get_logger(__name__)
+
+_CALL = "average of local_sgd"
+
+
+def site_channels(sites: Sequence[str]) -> tuple[Communicator, ControlChannel]:
+    """Those of the ranks with which this one still averages gradients."""
+    members = [rank for name in sites for rank in groups[name].ranks]
+    if len(set(members)) < len(members):
+        raise ConfigError(f"CollStrategy(sites={sites}): these groups overlap. A rank has one site.")
+    site = next((groups[name] for name in sites if groups[name].is_member), None)
+    return (site.comm, site.control) if site else (Communicator(None), ControlChannel([groups.world.rank], None))
+
+
+class LocalSGD:
+    """Between averages, evaluation and checkpoints borrow the average and then put each rank's own weights back."""
+
+    def __init__(
+        self, module: nn.Module, options: ParallelOptions, device: torch.device, loop: LoopTraits, site: Sequence[int]
+    ) -> None:
+        self._module, self._options, self._device, self._loop, self._site = module, options, device, loop, list(site)
+        self.has_begun = False
+        self.replicas_agree = True
+        self._trained: dict[str, Tensor] = {}
+        self._outer: dict[str, list[Tensor]] = {}
+        """For the outer step: each trained weight's last agreed value, and its velocity."""
+        self._moved: dict[str, Tensor] = {}
+        """Frozen weights that user code has moved apart, such as those of a teacher that follows the trained ones."""
+        self._own: dict[str, Tensor] | None = None
+        """This rank's weights, in host memory, while the module holds the average."""
+        self._own_moving: dict[str, Tensor] | None = None
+        """The same for moving averages. They are linear, so their mean is that of the average weights."""
+
+    # Training
+
+    @contextmanager
+    def local_steps(self, count: Callable[[], int]) -> Iterator[None]:
+        every = self._options.sync_every
+        period, self.replicas_agree = count() // every, False
+        yield
+        if count() // every != period:
+            self._find_moved()
+            self._average()
+            self._outer_step()
+            self.replicas_agree = True
+
+    def before_update(self, names: Mapping[Tensor, str]) -> None:
+        """A weight that has been trained travels from then on, even if it is frozen again."""
+        for param, name in names.items():
+            if param.requires_grad and name not in self._trained:
+                self._take_on(name, param)
+
+    def _take_on(self, name: str, param: Tensor) -> None:
+        self._trained[name] = param
+        if self._options.outer_lr != 1 or self._options.outer_momentum != 0:  # else the average is the next weights
+            self._outer[name] = [param.detach().clone(), torch.zeros_like(param)]
+
+    @torch.no_grad()
+    def _outer_step(self) -> None:
+        """DiLoCo (Douillard et al., 2023): the way from the agreed weights to the average is a gradient for SGD."""
+        lr, momentum = self._options.outer_lr, self._options.outer_momentum
+        for name, (agreed, velocity) in self._outer.items():
+            gradient = agreed - self._trained[name]
+            velocity.mul_(momentum).add_(gradient)
+            self._trained[name].copy_(agreed.sub_(gradient.add_(velocity, alpha=momentum), alpha=lr))
+
+    def _find_moved(self) -> None:
+        world = groups.world
+        replicas.check_same(world.control, "trainable parameters", dict.fromkeys(self._trained, "trainable"))
+        frozen = {name: param for name, param in self._parameters().items() if name not in self._trained}
+        self._moved = replicas.differing(frozen, world.comm, self._device, _CALL)
+
+    def _average(self) -> None:
+        comm = groups.world.comm
+        buffers = replicas.SharedBuffers(self._module).tensors() if self._options.broadcast_buffers else []
+        replicas.average(list(self._trained.values()), comm, _CALL)
+        replicas.average_changes([*self._moved.values(), *buffers], comm, _CALL)
+
+    def _parameters(self) -> dict[str, Tensor]:
+        return {name: param for param, name in replicas.shared_parameters(self._module).items()}
+
+    def _weights(self) -> dict[str, Tensor]:
+        return self._trained | self._moved | replicas.SharedBuffers(self._module).named()
+
+    # Borrowing the average
+
+    def borrow_average(self) -> None:
+        if self.holds_own_weights:
+            self._borrow_weights()
+        if self._own_moving is None:
+            self._borrow_moving()
+
+    def restore_own(self) -> None:
+        self._restore_weights()
+        self._restore_moving()
+
+    def forget_own(self) -> None:
+        """The same weights are about to be loaded on all ranks."""
+        self._own, self._own_moving, self.replicas_agree = None, None, True
+
+    @property
+    def holds_own_weights(self) -> bool:
+        return not self.replicas_agree and self._own is None
+
+    def _borrow_weights(self) -> None:
+        self._find_moved()
+        self._own = to_host(self._weights())
+        self._average()
+
+    def _restore_weights(self) -> None:
+        own, self._own = self._own, None
+        _copy_into(self._parameters() | self._weights(), own or {})
+
+    def _borrow_moving(self) -> None:
+        tensors = self._loop.moving_averages()
+        self._own_moving = to_host(tensors)
+        replicas.average_changes(list(tensors.values()), groups.world.comm, _CALL)
+
+    def _restore_moving(self) -> None:
+        own, self._own_moving = self._own_moving, None
+        _copy_into(self._loop.moving_averages(), own or {})
+
+    # State
+
+    def average_state(self) -> dict[str, Any]:
+        """The module's ``state_dict`` with the ranks' average, while it ``holds_own_weights``."""
+        self._borrow_weights()
+        state = self._module.state_dict()
+        state.update(to_host(dict(state)))
+        self._restore_weights()
+        return state
+
+    def state_dict(self, optimizers: Sequence[Any], precision: Any, saved: Iterable[dict[str, Any]]) -> dict[str, Any]:
+        own_moving = self._save_mean_of_moving(saved) if self._own_moving is None else self._own_moving
+        replica: dict[str, Any] = {"site": list(self._site)}
+        if self._site[0] == groups.world.rank:  # the rest of the site holds the same
+            own = {
+                "weights": {} if self.replicas_agree else self._own or self._weights(),
+                "moving_averages": own_moving,
+                "optimizers": optimizers,
+                "precision": precision.state_dict() if precision else {},
+            }
+            replica |= to_host(own)
+        return {
+            "replicas": groups.world.control.gather_to_first("state of local_sgd", replica),
+            "trained": list(self._trained),
+            "outer": {name: list(pair) for name, pair in self._outer.items()},
+        }
+
+    def _save_mean_of_moving(self, saved: Iterable[dict[str, Any]]) -> dict[str, Tensor]:
+        """Replace the live tensors of the moving averages in ``saved``. Returns this rank's own values."""
+        self._borrow_moving()
+        live = {tensor.data_ptr() for tensor in self._loop.moving_averages().values()}
+        for state in saved:
+            state |= {k: to_host(v) for k, v in state.items() if isinstance(v, Tensor) and v.data_ptr() in live}
+        own = self._own_moving or {}
+        self._restore_moving()
+        return own
+
+    def load_state_dict(
+        self, saved: Any, names: Mapping[Tensor, str], precision: Any, load_optimizers: Callable[..., None]
+    ) -> None:
+        """``saved`` is None if another mode has written the checkpoint."""
+        self._trained, self._outer, self.has_begun = {}, {}, True
+        if saved is None:
+            return load_optimizers()
+        world = groups.world
+        sites = world.control.gather("sites of local_sgd", self._site)
+        exact = sites == [replica["site"] for replica in saved["replicas"]]
+        own = saved["replicas"][self._site[0] if exact else 0]
+        load_optimizers(own["optimizers"])
+        by_name = {name: param for param, name in names.items()}
+        for name in filter(by_name.__contains__, saved["trained"]):
+            self._take_on(name, by_name[name])
+            for tensor, value in zip(self._outer.get(name, ()), saved["outer"].get(name, ()), strict=False):
+                tensor.copy_(value)
+        if exact:
+            if precision:
+                precision.load_state_dict(own["precision"])
+            _copy_into(self._parameters() | self._weights(), own["weights"])
+            _copy_into(self._loop.moving_averages(), own.get("moving_averages", {}))  # format 1 has none
+            self.replicas_agree = not own["weights"]
+        elif world.rank == 0:
+            log.info("The ranks or sites have changed: all go on from the average weights and rank 0's optimizer.")
+
+
+def _copy_into(tensors: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
+    for name in tensors.keys() & values.keys():
+        replicas.writable(tensors[name]).copy_(replicas.writable(values[name], like=tensors[name]))

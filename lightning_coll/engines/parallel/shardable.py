@@ -1,0 +1,107 @@
+"""Which optimizers may be sharded, and which parameters may be moved, cut, or left waiting for their values."""
+
+import gc
+import sys
+from collections.abc import Collection, Iterable, Mapping
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn, optim
+
+from lightning_coll.process.versions import SCRIPT_MODULE
+
+# Exact types: a subclass may well look at whole tensors.
+_ELEMENTWISE = (
+    optim.ASGD,
+    optim.Adadelta,
+    optim.Adagrad,
+    optim.Adam,
+    optim.AdamW,
+    optim.Adamax,
+    optim.NAdam,
+    optim.RAdam,
+    optim.RMSprop,
+    optim.Rprop,
+    optim.SGD,
+)
+
+
+def is_elementwise(optimizer: optim.Optimizer, declared: Collection[str] = ()) -> bool:
+    """``declared`` holds further class names: bare, or after their package or module."""
+    kind = type(optimizer)
+    if kind in _ELEMENTWISE:
+        return True
+    for name in declared:
+        module, _, bare = name.rpartition(".")
+        in_module = not module or f"{kind.__module__}.".startswith(f"{module}.")
+        if name == f"{kind.__module__}.{kind.__qualname__}" or (bare == kind.__name__ and in_module):
+            return True
+    return False
+
+
+def immovable(module: nn.Module) -> set[Tensor]:
+    """Those whose memory cuDNN points at."""
+    return {param for layer in module.modules() if isinstance(layer, nn.RNNBase) for param in layer.parameters()}
+
+
+def holders(tensor: Tensor) -> int:
+    """How many tensors share ``tensor``'s memory, itself included. An entry of a kept ``state_dict()`` is one."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # the object just made counts too
+
+
+def unshardable(params: Iterable[Tensor], names: Mapping[Tensor, str]) -> str:
+    """Why updating slices of ``params`` would not be the same as updating them whole; empty if it would."""
+    params = dict.fromkeys(params)
+    if any(param.requires_grad and param.numel() and param not in names for param in params):
+        return "it trains a tensor that no model has, or that _ddp_params_and_buffers_to_ignore keeps to its rank"
+    known = [param for param in params if param in names]
+    for param in known:
+        if not is_plain(param):
+            return f"{names[param]!r} is not a plain dense tensor"
+    for first, second in pairwise(sorted(known, key=Tensor.data_ptr)):
+        if first.device == second.device and first.data_ptr() + first.nbytes > second.data_ptr():
+            return f"{names[first]!r} and {names[second]!r} are two parameters over the same memory"
+    return ""
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return any(
+        isinstance(layer, SCRIPT_MODULE)
+        or getattr(layer, "_compiled_call_impl", None) is not None
+        or hasattr(layer.forward, "_torchdynamo_orig_callable")
+        or hasattr(layer, "_orig_mod")
+        for layer in module.modules()
+    )
+
+
+def is_plain(param: Tensor) -> bool:
+    return type(param.data) is Tensor and param.layout == torch.strided
+
+
+class GraphWatch:
+    """Notices captured CUDA graphs, whose replays use the weights at fixed addresses and wait for nothing."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._references = 0
+        self._found = False
+
+    def any_captured(self) -> bool:
+        """Whether this process has held a graph at any call. Nothing tells which weights a graph reads."""
+        # Each instance refers to its class, so the slow search is needed only when that count has moved.
+        references = sys.getrefcount(torch.cuda.CUDAGraph)
+        if not self._found and references != self._references:
+            self._references = references
+            self._found = self._has_graphed_layer() or _is_any_alive()
+        return self._found
+
+    def _has_graphed_layer(self) -> bool:
+        """``make_graphed_callables`` shows here also after ``gc.freeze()``, which hides objects from the search."""
+        forwards = (vars(layer).get("forward") for layer in self._module.modules())
+        return any("make_graphed" in getattr(forward, "__qualname__", "") for forward in forwards)
+
+
+def _is_any_alive() -> bool:
+    kinds = [torch.cuda.CUDAGraph, *torch.cuda.CUDAGraph.__subclasses__()]
+    return any(type(holder) in kinds for holder in gc.get_referrers(*kinds))

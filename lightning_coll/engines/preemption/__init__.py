@@ -1,0 +1,1 @@
+"""Stop signals, and the requeue of a job."""

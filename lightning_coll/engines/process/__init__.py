@@ -1,0 +1,1 @@
+"""What a strategy changes in each rank's process, and puts back."""

@@ -1,1 +1,0 @@
-"""Layer 0: what one process can know or do alone."""

@@ -1,0 +1,1 @@
+"""Checkpoint files, under a Trainer."""

@@ -1,0 +1,1 @@
+"""Sample order, random streams and accumulation, under a Trainer."""

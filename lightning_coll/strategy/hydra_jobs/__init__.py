@@ -1,0 +1,1 @@
+"""Hydra jobs, under a Trainer."""

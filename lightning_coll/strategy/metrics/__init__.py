@@ -1,0 +1,1 @@
+"""Exact evaluation and logged values, under a Trainer."""

@@ -1,0 +1,1 @@
+"""Connects the data-parallel core to the Trainer."""

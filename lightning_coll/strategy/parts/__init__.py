@@ -1,1 +1,0 @@
-"""The strategy's concerns, one per module."""

@@ -1,0 +1,1 @@
+"""The agreed stop on a signal, under a Trainer."""

@@ -1,0 +1,1 @@
+"""This rank's process and its connection, under a Trainer."""

@@ -1,0 +1,1 @@
+"""Exact resume, under a Trainer."""

@@ -1,0 +1,1 @@
+"""Hangs and failures, under a Trainer."""
