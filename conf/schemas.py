@@ -30,7 +30,7 @@ class StrategyConf(Built):
     _target_: str = f"{_COLL}.CollStrategy"
     grad_sync: str = "all_reduce"
     shard_gradients: bool = True
-    bucket_mb: float = 25.0
+    bucket_mb: float | None = None
     compression: str | None = None
     powersgd_rank: Number = 4
     overlap_param_gather: bool = False

@@ -61,7 +61,7 @@ class Options:
 
     grad_sync: str = _option("all_reduce", one_of("all_reduce", "reduce_scatter", "local_sgd", "torch_ddp"))
     shard_gradients: bool = _option(True, flag, ("reduce_scatter",))
-    bucket_mb: float = _option(25.0, positive)
+    bucket_mb: float | None = _option(None, optional(positive))
     compression: str | None = _option(None, one_of(None, *COMPRESSIONS), ("all_reduce", "reduce_scatter"))
     powersgd_rank: int = _option(4, count, ("all_reduce",))
     overlap_param_gather: bool = _option(False, flag, ("reduce_scatter",))

@@ -61,7 +61,7 @@ class CollStrategy(DDPBase):
         *,
         grad_sync: str = "all_reduce",
         shard_gradients: bool = True,
-        bucket_mb: float = 25.0,
+        bucket_mb: float | None = None,
         compression: str | None = None,
         powersgd_rank: int = 4,
         overlap_param_gather: bool = False,

@@ -50,7 +50,7 @@ class CollStrategy(DDPBase):
         grad_sync: ``"all_reduce"``, ``"reduce_scatter"`` (sharded gradients and optimizer state), ``"local_sgd"``
             (ranks train alone between averages) or ``"torch_ddp"`` (torch's own wrapper).
         shard_gradients: ``False`` keeps whole local gradients and exchanges once per step (ZeRO-1).
-        bucket_mb: Gradients travel in buckets of about this many MiB.
+        bucket_mb: Gradients travel in buckets of about this many MiB. ``None`` is 25, or more on many ranks.
         compression: ``"bf16"`` or ``"fp16"`` to send 16 bits, or ``"powersgd"``. All are lossy.
         powersgd_rank: Rank of PowerSGD's approximation.
         overlap_param_gather: Gather updated weights under the next forward pass.
@@ -88,7 +88,7 @@ class CollStrategy(DDPBase):
         *,
         grad_sync: str = "all_reduce",
         shard_gradients: bool = True,
-        bucket_mb: float = 25.0,
+        bucket_mb: float | None = None,
         compression: str | None = None,
         powersgd_rank: int = 4,
         overlap_param_gather: bool = False,

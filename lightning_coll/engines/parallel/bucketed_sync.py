@@ -76,7 +76,7 @@ class BucketedSync(GradSync):
         self._batches = 0
         self._stepping = self._window_opens = self.is_idle = False
         self.invariance = InvariantBuffers(module, self.comm) if options.invariant else None
-        buckets = Buckets(options.bucket_mb, self.comm.rank, self.comm.size)
+        buckets = Buckets(options.bucket_mb or 25.0, self.comm.rank, self.comm.size)
         self.reducer = Reducer(buckets, FullGradBuffer(comm_hook), control)
         self.reducer.track(replicas.shared_parameters(module), lambda _: None)
         self.update: ShardedUpdate | None = None
@@ -341,13 +341,13 @@ class BucketedSync(GradSync):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return {"buckets": {"mb": self._options.bucket_mb, "names": self.reducer.layout()}}
+        return {"buckets": {"mb": self._options.bucket_mb or 25.0, "names": self.reducer.layout()}}
 
     @override
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.reducer.grads.clear()
         if layout := state.get("buckets"):
-            self.reducer.restore_layout(layout["names"], as_is=layout["mb"] == self._options.bucket_mb)
+            self.reducer.restore_layout(layout["names"], as_is=layout["mb"] == (self._options.bucket_mb or 25.0))
         self._comm_hook.load_state_dict(state, self.reducer.names)
 
     @override

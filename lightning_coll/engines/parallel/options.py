@@ -13,7 +13,7 @@ class ParallelOptions:
 
     grad_sync: str = "all_reduce"
     shard_gradients: bool = True
-    bucket_mb: float = 25.0
+    bucket_mb: float | None = None
     compression: str | None = None
     powersgd_rank: int = 4
     overlap_param_gather: bool = False
@@ -36,7 +36,7 @@ class ParallelOptions:
 
     def wrapper_arguments(self) -> dict[str, Any]:
         arguments: dict[str, Any] = {
-            "bucket_cap_mb": self.bucket_mb,
+            "bucket_cap_mb": self.bucket_mb or 25.0,
             "find_unused_parameters": self.find_unused_parameters and not self.static_graph,  # that finds them itself
             "gradient_as_bucket_view": self.gradient_as_bucket_view,
             "static_graph": self.static_graph,
