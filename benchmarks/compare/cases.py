@@ -34,16 +34,16 @@ class Case:
     """The shaped link's rate; ``None`` is loopback."""
     fused: bool = False
     accumulation: int = 1
+    validation_batches: int = 0
+    """Each step is followed by a validation of this many batches per rank, and timed with it."""
     launches: int = 1
     """Times that the whole case runs, on fresh processes."""
     warm_up: int = 2
     """Steps between the first and the first measured one. ddp rebuilds its buckets in the second."""
     rounds: int = 1
     """Samples per launch."""
-    turns: int = 1
-    """Turns that each contender takes for one sample."""
     steps: int = 1
-    """Measured steps in a turn."""
+    """Measured steps in a sample."""
     lead_in: int = 0
     """Steps before those, to refill the caches."""
 
@@ -53,13 +53,15 @@ class Case:
             facts += [self.model.batch, "fused AdamW" if self.fused else "default AdamW"]
         if self.accumulation > 1:
             facts.append(f"{self.accumulation} batches per rank and step")
+        if self.validation_batches:
+            facts.append(f"{self.validation_batches} validation batches per rank and step")
         ranks = counted(self.world, f"{self.device.upper()} rank")
         text = "; ".join([*facts, f"{ranks} {f'over a {self.rate} link' if self.rate else 'on one host'}"])
         return text[0].upper() + text[1:]
 
     def same_task(self, other: "Case") -> bool:
         """Whether a target that was set for one holds for the other."""
-        same_sample = self.turns == 1 or self.steps == other.steps  # turns add up to one period of local_sgd
+        same_sample = "local_sgd" not in other.contenders or self.steps == other.steps  # one average in each
         return same_sample and (self.model, self.world, self.rate) == (other.model, other.world, other.rate)
 
     def toy(self) -> "Case":
@@ -92,6 +94,16 @@ _TINY = Case(
 _TENSORS = Case(
     name="tensors", model=Stack(layers=1000, width=32), contenders=(*_PEERS, "tuned_ddp:again", *_OURS), rounds=15
 )
+_VALIDATION = replace(
+    _TINY,
+    name="validation",
+    contenders=("tuned_ddp", "tuned_ddp:again", *_OURS),
+    validation_batches=100,
+    launches=3,
+    warm_up=2,
+    steps=1,
+    lead_in=0,
+)
 _SHAPED = Case(
     name="shaped",
     model=Transformer(),
@@ -101,9 +113,9 @@ _SHAPED = Case(
     warm_up=1,
     rounds=7,
 )
-# A sample is 16 steps, so it holds exactly one average.
+# A sample holds exactly one average, and opens with it: a delayed one must not travel while its ranks are paused.
 _LOCAL_SGD = replace(
-    _SHAPED, name="local_sgd", contenders=("no_comm", "local_sgd", "one_rank"), rounds=3, turns=8, steps=2
+    _SHAPED, name="local_sgd", contenders=("no_comm", "local_sgd", "one_rank"), warm_up=14, rounds=5, steps=16
 )
 _INVARIANT = replace(
     _MAIN,
@@ -133,7 +145,7 @@ _MORE_PARAMETERS = Case(
     warm_up=1,
     rounds=2,
 )
-_MORE_TENSORS = replace(_MORE_PARAMETERS, name="tensors_x10", model=Stack(100, 32), larger=Stack(1000, 32))
+_MORE_TENSORS = replace(_MORE_PARAMETERS, name="tensors_x10", model=Stack(1000, 32), larger=Stack(10000, 32))
 # Each of the rounds is one seed. The steps end on an average of local_sgd.
 _QUALITY = Case(
     name="quality",
@@ -166,7 +178,7 @@ _GPU_WAITS = replace(
 )
 
 GROUPS = {
-    "speed": (_MAIN, _HEAVY, _TINY, _TENSORS, _SHAPED, _LOCAL_SGD, _INVARIANT),
+    "speed": (_MAIN, _HEAVY, _TINY, _TENSORS, _VALIDATION, _SHAPED, _LOCAL_SGD, _INVARIANT),
     "memory": (_MEMORY,),
     "scaling": (_MORE_PARAMETERS, _MORE_TENSORS),
     "quality": (_QUALITY,),

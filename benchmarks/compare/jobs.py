@@ -48,6 +48,10 @@ class Job:
             self._pipes.append(ours)
             self._processes.append(process)
 
+    @property
+    def folder(self) -> Path:
+        return Path(self._folder.name)
+
     def __enter__(self) -> Self:
         return self
 
@@ -85,7 +89,7 @@ class Job:
         return [answers[pipe] for pipe in self._pipes]
 
     def _failure(self, cause: str) -> JobFailed:
-        logs = sorted(Path(self._folder.name).glob("rank*.out"))
+        logs = sorted(self.folder.glob("rank*.out"))
         tails = [f"--- {log.stem} ---\n{log.read_text(errors='replace')[-3000:]}" for log in logs]
         return JobFailed("\n".join([cause, *tails]))
 

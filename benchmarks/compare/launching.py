@@ -13,15 +13,16 @@ from benchmarks.compare.jobs import Job, JobFailed
 from benchmarks.compare.link import Link
 from benchmarks.compare.pacer import Reading, Steps
 from benchmarks.compare.sections import Section
-from benchmarks.compare.training import train_paced
+from benchmarks.compare.training import CHECKPOINT, train_paced
 
 _order = random.Random(0)
 
 
-def launch(case: Case, name: str, link: Link | None = None) -> Job:
-    """The job's first answers cover its set-up and first step."""
+def launch(case: Case, name: str, link: Link | None = None, resuming: Job | None = None) -> Job:
+    """The job's first answers cover its set-up and first step. The job that it is ``resuming`` has saved."""
     entry = contender(name)
-    return Job(partial(train_paced, case, entry), 1 if entry.kind == "alone" else case.world, case.device, link)
+    train = partial(train_paced, case, entry, resuming.folder / CHECKPOINT if resuming else None)
+    return Job(train, 1 if entry.kind == "alone" else case.world, case.device, link)
 
 
 def entrants(case: Case, section: Section) -> list[str]:

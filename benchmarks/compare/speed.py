@@ -23,7 +23,7 @@ History = list[list[Reading]]
 
 
 def measure_speed(case: Case) -> Section:
-    count = f"{counted(case.launches * case.rounds, 'round')} of {counted(case.turns * case.steps, 'step')}"
+    count = f"{counted(case.launches * case.rounds, 'round')} of {counted(case.steps, 'step')}"
     section = Section(case.name, f"{case}; {count}.")
     step_s: dict[str, list[float]] = defaultdict(list)
     histories: dict[str, History] = defaultdict(list)
@@ -48,15 +48,12 @@ def measure_speed(case: Case) -> Section:
 
 def _round(case: Case, jobs: dict[str, Job], histories: dict[str, History], section: Section) -> dict[str, float]:
     """Seconds per step of each contender. One that fails is dropped from ``jobs``."""
-    totals = dict.fromkeys(jobs, 0.0)
-    for _ in range(case.turns):
-        for name in shuffled(jobs):
-            job = jobs.pop(name)
-            with surviving(name, section):
-                histories[name].append(job.ask(turn(case)))
-                totals[name] += seconds(histories[name][-1])
-                jobs[name] = job
-    return {name: totals[name] / (case.turns * case.steps) for name in jobs}
+    for name in shuffled(jobs):
+        job = jobs.pop(name)
+        with surviving(name, section):
+            histories[name].append(job.ask(turn(case)))
+            jobs[name] = job
+    return {name: seconds(histories[name][-1]) / case.steps for name in jobs}
 
 
 def _summarise(case: Case, step_s: dict[str, list[float]], histories: dict[str, History], section: Section) -> None:

@@ -4,13 +4,16 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
 from benchmarks.compare.scaling import PHASES
 from benchmarks.compare.sections import Section
 from benchmarks.compare.stats import Estimate, estimate, paired_ratio
 
 _RELATIONS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "under": operator.lt}
+_OURS = ("all_reduce", "reduce_scatter")
 _PEERS = ("ddp", "ddp_zero", "fsdp2", "deepspeed")
+_TENSORS = {"small": 2_000, "large": 20_000}
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,10 @@ def _verdict(target: Target, value: Estimate, section: Section) -> str:
 
 def targets() -> Iterator[Target]:
     for case in ("main", "heavy", "tiny", "tensors", "shaped", "gpu_main", "gpu_tiny", "gpu_tensors"):
-        yield _faster(case, "all_reduce", "tuned_ddp", 0.97)
-    yield _faster("main", "reduce_scatter", "tuned_ddp", 1.10)
+        yield _faster(case, "all_reduce", "tuned_ddp", 1 if case == "tiny" else 0.97)
+    yield _faster("main", "reduce_scatter", "tuned_ddp", 1.2)
+    yield _faster("tiny", "reduce_scatter", "tuned_ddp", 0.9)
+    yield from (_faster("validation", name, "tuned_ddp", 0.9) for name in _OURS)
     yield from (_faster("main", "reduce_scatter", peer, 1) for peer in _PEERS)
     yield _faster("shaped", "overlap", "tuned_ddp", 1.2)
     for name in ("bf16", "overlap_bf16"):
@@ -65,10 +70,13 @@ def targets() -> Iterator[Target]:
         share = partial(_ratio, quantity, "reduce_scatter", "tuned_ddp")
         yield Target(case, f"`reduce_scatter` peak against `tuned_ddp`, {words}", "at most", 0.5, share)
     for case in ("parameters_x10", "tensors_x10"):
-        for name in ("all_reduce", "reduce_scatter"):
+        for name in _OURS:
             for quantity in ("time", "memory"):
                 what = f"`{name}` {quantity} growth, worst phase"
                 yield Target(case, what, "at most", 11, partial(_worst_growth, name, quantity))
+    for name, phase, (size, tensors) in product(_OURS, ("set-up", "checkpoint", "resume"), _TENSORS.items()):
+        what = f"`{name}` {phase} time against `tuned_ddp`, {tensors:,} tensors"
+        yield Target("tensors_x10", what, "at most", 1.2, partial(_phase_ratio, name, phase, size))
     slowdown = partial(_ratio, "step_s", "invariant", "deterministic")
     for case in ("invariant", "gpu_invariant"):
         yield Target(case, "`invariant` step time against `deterministic`", "at most", 1.05, slowdown)
@@ -82,6 +90,11 @@ def _faster(case: str, name: str, other: str, bound: float, relation: str = "at 
 
 def _ratio(quantity: str, above: str, below: str, section: Section) -> Estimate:
     return paired_ratio(section.samples[quantity][above], section.samples[quantity][below])
+
+
+def _phase_ratio(name: str, phase: str, size: str, section: Section) -> Estimate:
+    times = section.samples[f"{phase} time"]
+    return paired_ratio(times[name][size], times["tuned_ddp"][size])
 
 
 def _worst_growth(name: str, quantity: str, section: Section) -> Estimate:

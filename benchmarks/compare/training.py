@@ -3,6 +3,7 @@
 import importlib
 import os
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
@@ -22,11 +23,12 @@ from lightning_coll import CollStrategy
 from lightning_coll.examples.gpt import GPT
 from lightning_coll.examples.text import TextData
 
+CHECKPOINT = "benchmark.ckpt"
 _DISTINCT_BATCHES = 64
 _BATCHES_PER_EPOCH = 2048
 
 
-def train_paced(case: Case, contender: Contender, pipe: Connection) -> None:
+def train_paced(case: Case, contender: Contender, checkpoint: Path | None, pipe: Connection) -> None:
     """Train without end, as `Pacer` allows."""
     if contender.kind == "deepspeed":
         os.environ["DS_ACCELERATOR"] = case.device
@@ -37,10 +39,13 @@ def train_paced(case: Case, contender: Contender, pipe: Connection) -> None:
     pl.seed_everything(0)
     module = _Synthetic(case, contender)
     if contender.kind == "deepspeed":
-        _train_deepspeed(module, pacer)
+        _train_deepspeed(module, pacer, checkpoint)
     size = module.shape.batch_size
     loader = DataLoader(range(_BATCHES_PER_EPOCH * size * case.world), size, shuffle=True)
-    _trainer(case, contender, callbacks=[_Paced(pacer, contender)], max_epochs=-1).fit(module, loader)
+    validation = DataLoader(range(case.validation_batches * size * case.world), size)
+    options = {"val_check_interval": case.accumulation} if case.validation_batches else {"limit_val_batches": 0}
+    trainer = _trainer(case, contender, callbacks=[_Paced(pacer, contender)], max_epochs=-1, **options)
+    trainer.fit(module, loader, validation, ckpt_path=checkpoint)
 
 
 def train_and_validate(case: Case, contender: Contender, seed: int, pipe: Connection) -> None:
@@ -83,6 +88,10 @@ class _Synthetic(pl.LightningModule):
         self.last_loss = loss.detach()  # what Lightning hands to callbacks is divided by the accumulation
         return loss
 
+    def validation_step(self, _: Tensor, index: int) -> None:
+        loss = self.net(self.batches[index % _DISTINCT_BATCHES])
+        self.log("val_loss", loss, batch_size=self.shape.batch_size, sync_dist=True)
+
     def configure_optimizers(self) -> torch.optim.Optimizer:
         options: dict[str, Any] = {"lr": 3e-4, "fused": self.case.fused or None}
         if self.kind == "zero":
@@ -104,7 +113,7 @@ class _Paced(pl.Callback):
 
     def setup(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
         drain = trainer.strategy.parallel.finish_weights if self.contender.overlaps else lambda: None
-        self.pacer.start(lambda: trainer.save_checkpoint("benchmark.ckpt"), drain)
+        self.pacer.start(lambda: trainer.save_checkpoint(CHECKPOINT), drain)
 
     def on_train_batch_end(self, trainer: pl.Trainer, module: _Synthetic, *_: Any) -> None:
         if trainer.global_step > self.step:
@@ -155,13 +164,13 @@ def _trainer(case: Case, contender: Contender, **options: Any) -> pl.Trainer:
     )
 
 
-def _train_deepspeed(module: _Synthetic, pacer: Pacer) -> None:
+def _train_deepspeed(module: _Synthetic, pacer: Pacer, checkpoint: Path | None) -> None:
     """ZeRO-2 in a plain loop, since Lightning offers DeepSpeed on GPUs only."""
     import deepspeed
 
     case = module.case
     deepspeed.init_distributed("nccl" if case.device == "cuda" else "gloo")
-    pacer.start(lambda: engine.save_checkpoint("benchmark"), lambda: None)
+    pacer.start(lambda: engine.save_checkpoint(CHECKPOINT), lambda: None)
     config = {
         "train_micro_batch_size_per_gpu": module.shape.batch_size,
         "gradient_accumulation_steps": case.accumulation,
@@ -170,6 +179,8 @@ def _train_deepspeed(module: _Synthetic, pacer: Pacer) -> None:
         "zero_optimization": {"stage": 2, "overlap_comm": True, "reduce_bucket_size": 25 * 2**20 // 4},
     }
     engine, *_ = deepspeed.initialize(model=module.net, optimizer=module.configure_optimizers(), config=config)
+    if checkpoint:
+        engine.load_checkpoint(str(checkpoint))
     module.batches = module.batches.to(engine.device)
     while True:
         for _ in range(case.accumulation):

@@ -43,7 +43,7 @@ def test_the_command_writes_tables_json_and_a_chart(tmp_path):
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("name", ["shaped", "local_sgd", "invariant"])
+@pytest.mark.parametrize("name", ["validation", "shaped", "local_sgd", "invariant"])
 def test_each_mode_runs(name):
     code, cases = smoke(name, "--rounds", "1")
     assert code == 0, cases[name]["errors"]
@@ -57,7 +57,7 @@ def test_memory_scaling_and_quality_run():
     assert code == 0
     peaks = {quantity: values["reduce_scatter"][0] for quantity, values in cases["memory"]["samples"].items()}
     assert 0 < peaks["steady_bytes"] <= peaks["above_baseline_bytes"] < peaks["whole_bytes"]
-    assert [row[1] for row in cases["tensors_x10"]["rows"]] == ["set-up", "step", "checkpoint"]
+    assert [row[1] for row in cases["tensors_x10"]["rows"]] == ["set-up", "step", "checkpoint", "resume"]
     first, second = cases["quality"]["samples"]["val_loss"]["reduce_scatter"]
     assert first != second
     assert [first, second] == pytest.approx([math.log(256)] * 2, abs=0.2)  # two steps from a uniform guess at a byte

@@ -53,9 +53,16 @@ def test_upper_bounds():
 
 
 def test_the_worst_phase_decides_scaling():
-    growth = {"set-up": 3, "step": 12, "checkpoint": 9}
+    growth = {"set-up": 3, "step": 12, "checkpoint": 9, "resume": 5}
     bars = {f"all_reduce: {phase} time": estimate([value]) for phase, value in growth.items()}
     assert verdicts("tensors_x10", {}, bars=bars)["`all_reduce` time growth, worst phase"] == ("12.000", "missed")
+
+
+def test_each_size_of_a_phase_is_judged_against_ddps():
+    times = {"tuned_ddp": {"small": [1], "large": [10]}, "all_reduce": {"small": [1.1], "large": [13]}}
+    found = verdicts("tensors_x10", {"resume time": times})
+    assert found["`all_reduce` resume time against `tuned_ddp`, 2,000 tensors"] == ("1.100", "met")
+    assert found["`all_reduce` resume time against `tuned_ddp`, 20,000 tensors"] == ("1.300", "missed")
 
 
 @pytest.mark.parametrize("fields", [{"judged": False}, {"errors": ["a wrong loss"]}])
