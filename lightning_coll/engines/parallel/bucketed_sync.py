@@ -17,7 +17,7 @@ from lightning_coll.comm.groups import groups
 from lightning_coll.engines.parallel import norms, replicas, sharded_state
 from lightning_coll.engines.parallel.all_ranks import all_come, meet_to_read
 from lightning_coll.engines.parallel.autograd import around_each_backward
-from lightning_coll.engines.parallel.buckets import Buckets, SparseGradient
+from lightning_coll.engines.parallel.buckets import USUAL_MB, Buckets, SparseGradient
 from lightning_coll.engines.parallel.comm_hooks import CommHook
 from lightning_coll.engines.parallel.grad_buffer import FullGradBuffer
 from lightning_coll.engines.parallel.grad_sync import GradSync
@@ -74,9 +74,12 @@ class BucketedSync(GradSync):
         self._hooks = ExitStack()
         self._said: set[str] = set()
         self._batches = 0
+        self._ranks = groups.world.size
         self._stepping = self._window_opens = self.is_idle = False
         self.invariance = InvariantBuffers(module, self.comm) if options.invariant else None
-        buckets = Buckets(options.bucket_mb or 25.0, self.comm.rank, self.comm.size)
+        # An all-reduce can take a tree. Slices go round a ring, or to each rank in turn.
+        in_slices = options.grad_sync == "reduce_scatter" or options.invariant or comm_hook.is_relayed
+        buckets = Buckets(options.bucket_mb, self.comm.rank, self.comm.size, self._ranks if in_slices else 1)
         self.reducer = Reducer(buckets, FullGradBuffer(comm_hook), control)
         self.reducer.track(replicas.shared_parameters(module), lambda _: None)
         self.update: ShardedUpdate | None = None
@@ -341,13 +344,18 @@ class BucketedSync(GradSync):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return {"buckets": {"mb": self._options.bucket_mb or 25.0, "names": self.reducer.layout()}}
+        return {
+            "buckets": {"mb": self.reducer.buckets.capacity_mb, "ranks": self._ranks, "names": self.reducer.layout()}
+        }
 
     @override
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.reducer.grads.clear()
         if layout := state.get("buckets"):
-            self.reducer.restore_layout(layout["names"], as_is=layout["mb"] == (self._options.bucket_mb or 25.0))
+            # A record without ranks is from a release whose default did not depend on them.
+            capacity = self.reducer.buckets.capacity_mb if "ranks" in layout else self._options.bucket_mb or USUAL_MB
+            as_is = layout["mb"] == capacity and layout.get("ranks", self._ranks) == self._ranks
+            self.reducer.restore_layout(layout["names"], as_is)
         self._comm_hook.load_state_dict(state, self.reducer.names)
 
     @override

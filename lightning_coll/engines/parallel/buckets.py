@@ -9,8 +9,8 @@ from torch import Tensor
 
 from lightning_coll.engines.parallel.layout import Layout, split
 
-# The link idles until the first bucket is full, and nothing hides the last one's transfer, so both ends are small.
-_END_BUCKET_BYTES = 2**20
+USUAL_MB = 25.0
+_LARGEST_DEFAULT_MB = 256.0  # up to three buckets take memory at once
 # Below this mean size, a call per tensor costs more than a second pass over the bucket.
 _SMALL_TENSOR = 2**14
 
@@ -97,10 +97,17 @@ class SparseGradient(Exception):
 
 
 class Buckets:
-    """All buckets, in the order in which they are sent."""
+    """All buckets, in the order in which they are sent.
 
-    def __init__(self, capacity_mb: float, rank: int, world: int) -> None:
-        self.capacity_bytes = max(int(capacity_mb * 2**20), 1)
+    ``hops`` is the number of ranks that an exchange visits one by one, at a fixed cost each. With no ``capacity_mb``,
+    a bucket has 1 MiB for each of them.
+    """
+
+    def __init__(self, capacity_mb: float | None, rank: int, world: int, hops: int = 1) -> None:
+        self.capacity_mb = capacity_mb or min(max(USUAL_MB, float(hops)), _LARGEST_DEFAULT_MB)
+        self.capacity_bytes = max(int(self.capacity_mb * 2**20), 1)
+        # The link idles until the first bucket is full, and nothing hides the last one's transfer, so both are small.
+        self._end_bytes = 2**20 if capacity_mb else int(self.capacity_bytes / USUAL_MB)
         self.rank, self.world = rank, world
         self._buckets: list[Bucket] = []
         self.places: dict[Tensor, tuple[Bucket, int]] = {}
@@ -117,7 +124,7 @@ class Buckets:
         runs = []
         for alike in self._alike(params, kind):
             capacity = self.capacity_bytes // alike[0].element_size()
-            at_ends = _END_BUCKET_BYTES // alike[0].element_size()
+            at_ends = self._end_bytes // alike[0].element_size()
             runs += [alike[run.start : run.stop] for run in split([p.numel() for p in alike], capacity, at_ends)]
         for run in sorted(runs, key=lambda run: position[run[-1]]):
             self._append(run)

@@ -1,0 +1,75 @@
+"""The core as one rank of many, on torch's ``fake`` backend, which takes NCCL's branch and moves no data."""
+
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from lightning_coll.comm.backend import Communicator
+from lightning_coll.comm.control import ControlChannel
+from lightning_coll.comm.group import Channels, Group
+from lightning_coll.comm.groups import groups
+from lightning_coll.engines.parallel.data_parallel import DataParallel
+from lightning_coll.engines.parallel.options import ParallelOptions
+from tests.harness import run_ranks
+
+CPU = torch.device("cpu")
+SHARDED = {"grad_sync": "reduce_scatter"}
+
+
+@contextmanager
+def first_of(world):
+    """The other ranks agree with this one in everything."""
+    dist.init_process_group("fake", rank=0, world_size=world, store=FakeStore())
+    comm = Communicator(dist.group.WORLD)
+    groups._groups = {"world": Group("world", comm.ranks, Channels(comm, ControlChannel(comm.ranks, None)), CPU)}
+    groups._default = dist.group.WORLD
+    yield
+    groups._groups, groups._default = {}, None
+    dist.destroy_process_group()
+
+
+def lay_out(world, options, width=2048, saved=None):
+    """The MiB of each bucket, and their record, for a GPT's matrices: 1.3B parameters at the default width."""
+    blocks = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)] * 24
+    module = nn.ParameterList(torch.empty(shape, device="meta") for shape in [(50304, width), *blocks])
+    with first_of(world):
+        parallel = DataParallel(module, (), ParallelOptions(**options), CPU)
+        parallel.setup_optimizers()
+        sync = parallel.bucketed
+        sync.load_state_dict(saved or {})
+        sync.reducer.place()
+        return [bucket.layout.size * 4 / 2**20 for bucket in sync.reducer.buckets], sync.state_dict()
+
+
+def test_buckets_that_travel_in_slices_grow_with_the_ranks():
+    def check():
+        few, _ = lay_out(8, SHARDED)
+        assert len(few) == 97
+        for options in (SHARDED, {"invariant": True}, {"compression": "bf16"}):
+            sizes, _ = lay_out(512, options)
+            assert len(sizes) <= 32
+            assert max(sizes[:-1]) <= 256  # the last is the embedding alone
+        assert lay_out(4096, SHARDED)[0] == sizes
+        assert lay_out(512, {})[0] == lay_out(512, SHARDED | {"bucket_mb": 25})[0] == few
+        small, _ = lay_out(512, SHARDED, width=384)  # it still overlaps, and is never in transit as a whole
+        assert len(small) >= 6
+        assert max(small[:-1]) <= sum(small) / 4
+
+    run_ranks(check, 1)
+
+
+def test_a_saved_layout_is_kept_on_the_same_number_of_ranks():
+    def check():
+        (few, from_few), (many, from_many) = lay_out(8, SHARDED), lay_out(512, SHARDED)
+        assert lay_out(512, SHARDED, saved=from_few)[0] == many
+        assert lay_out(8, SHARDED, saved=from_many)[0] == few
+        released = {"buckets": {"mb": 25.0, "names": from_few["buckets"]["names"]}}
+        kept, saved_again = lay_out(512, SHARDED, saved=released)
+        assert kept == lay_out(512, SHARDED, saved=saved_again)[0] == few
+        assert lay_out(256, SHARDED, saved=saved_again)[0] == many
+        assert lay_out(512, SHARDED | {"bucket_mb": 256}, saved=released)[0] == many
+
+    run_ranks(check, 1)
