@@ -74,11 +74,19 @@ def train_constant(gradients, strategy, batches):
     return -module.weight.detach().cpu()
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_16_bit_parts_are_added_in_32_bits(mode):
+def test_16_bit_parts_are_added_in_32_bits(backend):
     gradients = [torch.full((256,), value) for value in (4096.0, 4.0, 4.0, -4096.0)]  # bf16 has 1024 + 1 == 1024
-    for result in core.on_ranks(train_constant, 4, gradients, {"grad_sync": mode, "compression": "bf16"}, 1):
-        assert result.tolist() == [2] * 256
+
+    def train():
+        return [
+            train_constant([g.to(dtype) for g in gradients], {"grad_sync": mode, "compression": compression}, 1)
+            for mode in MODES
+            for compression in ("bf16", "fp16")
+            for dtype in (torch.float32, torch.bfloat16)
+        ]
+
+    for results in core.on_ranks(train, 4, backend=backend):
+        assert [result.tolist() for result in results] == [[2] * 256] * 8
 
 
 def test_powersgd_feeds_its_error_back(backend):

@@ -1,6 +1,6 @@
 """Comm hooks that send fewer bytes. A new one needs its class here, and its name in ``COMPRESSIONS``."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,8 +26,12 @@ class BFloat16:
     def encode(self, rows: Tensor, out: Tensor) -> None:
         out.copy_(rows)
 
-    def decode(self, coded: Tensor) -> Tensor:
-        return coded
+    def decode(self, coded: Tensor, out: Tensor) -> None:
+        out.copy_(coded)
+
+    def add(self, coded: Tensor, total: Tensor) -> None:
+        for piece, addend in _pieces(total, coded):
+            piece.add_(addend)
 
 
 class Float16:
@@ -43,8 +47,16 @@ class Float16:
         out[..., : self.header] = exponent
         torch.mul(rows, torch.exp2(-exponent), out=out[..., self.header :])
 
-    def decode(self, coded: Tensor) -> Tensor:
-        return coded[..., self.header :] * torch.exp2(coded[..., :1].float())
+    def decode(self, coded: Tensor, out: Tensor) -> None:
+        torch.mul(coded[..., self.header :], self._scale(coded), out=out)
+
+    def add(self, coded: Tensor, total: Tensor) -> None:
+        scale = self._scale(coded)
+        for piece, addend in _pieces(total, coded[..., self.header :]):
+            piece.addcmul_(addend, scale)
+
+    def _scale(self, coded: Tensor) -> Tensor:
+        return torch.exp2(coded[..., :1].float())
 
 
 class HalfPrecisionHook(CommHook):
@@ -65,7 +77,7 @@ class HalfPrecisionHook(CommHook):
         )
         self._codec.encode(rows[self.comm.rank], coded[self.comm.rank])
         yield self.comm.all_gather(coded.view(-1), bucket.label)
-        rows.copy_(self._codec.decode(coded))  # the owner too takes the rounded sum, or replicas would part
+        self._codec.decode(coded, rows)  # the owner too takes the rounded sum, or replicas would part
 
     def reduce_scatter(self, bucket: Bucket, flat: Tensor, shard: Tensor, fresh: bool, allocate: Allocate) -> Steps:
         rows = self._rows(flat)
@@ -75,14 +87,22 @@ class HalfPrecisionHook(CommHook):
     def _sum_slices(
         self, bucket: Bucket, rows: Tensor, coded: Tensor, shard: Tensor, fresh: bool, allocate: Allocate
     ) -> Steps:
-        rank = self.comm.rank
-        for others in (slice(0, rank), slice(rank + 1, None)):
-            self._codec.encode(rows[others], coded[others])
-        transfer, parts = self.comm.trade_slices(coded.view(-1), bucket.label, allocate)
-        yield transfer
-        total = rows[rank].to(torch.promote_types(rows.dtype, torch.float32))
-        for part in parts[:rank] + parts[rank + 1 :]:
-            _add(total, self._codec.decode(part))
+        rank, wide = self.comm.rank, torch.promote_types(rows.dtype, torch.float32)
+        others = slice(0, rank), slice(rank + 1, None)  # this rank's own slice is never rounded
+        for some in others:
+            self._codec.encode(rows[some], coded[some])
+        if self.comm.is_gloo:  # a pass over memory costs more than a call
+            transfer, parts = self.comm.trade_slices(coded.view(-1), bucket.label, allocate)
+            yield transfer
+            total = rows[rank].to(wide)
+            for part in parts[:rank] + parts[rank + 1 :]:
+                self._codec.add(part, total)
+        else:  # as few kernels on any number of ranks, and the rows that have left make room for those that come
+            received = allocate(coded.numel(), coded.dtype)
+            yield self.comm.all_to_all(received, coded.view(-1), bucket.label)
+            for some in others:
+                self._codec.decode(received.view_as(coded)[some], rows[some])
+            total = rows.sum(0, dtype=wide)
         (real(shard).copy_ if fresh else real(shard).add_)(total)
 
     def share_update(self, bucket: Bucket, weights: Tensor) -> Steps:
@@ -98,7 +118,7 @@ class HalfPrecisionHook(CommHook):
         rows[rank].copy_(before)
         del before
         yield self.comm.all_gather(coded.view(-1), f"weights of {bucket.label}")
-        _add(rows, self._codec.decode(coded))
+        self._codec.add(coded, rows)
 
     def _rows(self, flat: Tensor) -> Tensor:
         return real(flat).view(self.comm.size, -1)
@@ -110,11 +130,10 @@ class HalfPrecisionHook(CommHook):
         return rows.new_empty(self._coded_size(rows), dtype=self._codec.dtype).view(len(rows), -1)
 
 
-def _add(total: Tensor, part: Tensor) -> None:
+def _pieces(total: Tensor, part: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     # On a CPU, adding another dtype first converts all of it. In chunks, that copy stays in the cache.
     size = _CHUNK if total.is_cpu else max(total.shape[-1], 1)
-    for piece, addend in zip(total.split(size, -1), part.split(size, -1), strict=True):
-        piece.add_(addend)
+    return zip(total.split(size, -1), part.split(size, -1), strict=True)
 
 
 @dataclass
