@@ -6,49 +6,25 @@ also carries requests to stop and to reduce logged values, which thus cost no me
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+import pickle
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
-from typing import Any, TypeVar
+from functools import lru_cache, partial
+from typing import TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from lightning_coll.comm.calls import take_turn, waiting
+from lightning_coll.comm.dissemination import Dissemination
 from lightning_coll.errors import RankMismatchError
 from lightning_coll.process.call_site import user_line
 
 T = TypeVar("T")
+_AllMax = Callable[[Sequence[int]], list[int]]
 
 _FRAME_SIZE = 16
-# Up to this many ranks, each sends its frame straight to the others: a quarter of the cost of gloo's all-reduce.
-_DIRECT_RANKS = 4
-_FRAME_TAG = 1
-
-
-class _Frames:
-    """Lasting buffers for the exchange of frames, one row per rank."""
-
-    def __init__(self, process_group: dist.ProcessGroup) -> None:
-        self._group, self._rank, size = process_group, process_group.rank(), process_group.size()
-        self._peers = [peer for peer in range(size) if peer != self._rank and size <= _DIRECT_RANKS]
-        self._array = np.zeros((1 + len(self._peers), _FRAME_SIZE), dtype=np.int64)
-        with torch.inference_mode(False):  # gloo's own thread may not write to an inference tensor
-            self._own, *self._others = ([torch.from_numpy(row)] for row in self._array)
-
-    def maximum(self, frame: list[int]) -> list[int]:
-        assert len(frame) <= _FRAME_SIZE
-        group = self._group
-        self._array[0, : len(frame)] = frame
-        if self._peers:
-            works = [group.recv(row, peer, _FRAME_TAG) for peer, row in zip(self._peers, self._others, strict=True)]
-            works += [group.send(self._own, peer, _FRAME_TAG) for peer in self._peers]
-        else:
-            works = [group.allreduce(self._own, dist.ReduceOp.MAX)]
-        for work in works:
-            work.wait()
-        return list(map(max, zip(*self._array[:, : len(frame)].tolist(), strict=True)))
 
 
 class ControlChannel:
@@ -57,7 +33,7 @@ class ControlChannel:
     def __init__(self, ranks: Sequence[int], process_group: dist.ProcessGroup | None) -> None:
         self.ranks = tuple(ranks)
         self.process_group = process_group if len(self.ranks) > 1 else None
-        self._frames = None if self.process_group is None else _Frames(self.process_group)
+        self._peers = None if self.process_group is None else Dissemination(self.process_group)
         self.stop_request = 0
         """Set to a signal number, from anywhere, to ask all ranks to stop."""
         self.agreed_stop = 0
@@ -79,10 +55,7 @@ class ControlChannel:
         """
         key = _hash(call)
         frame = [key, -key, self.stop_request, self.log_request, *map(int, values)]
-        if self._frames is not None:
-            with waiting(shown or call, self.ranks, take_turn(self.process_group)):
-                frame = self._frames.maximum(frame)
-        largest, negated_smallest, stop, log, *result = frame
+        largest, negated_smallest, stop, log, *result = self._unchecked_max(shown or call, frame)
         if largest != -negated_smallest:
             raise self._mismatch(call, shown)
         self.agreed_stop, self.agreed_log = stop, log
@@ -91,26 +64,25 @@ class ControlChannel:
 
     def any_of(self, call: str, flags: Sequence[bool]) -> list[bool]:
         """OR any number of flags. Unchecked: it must directly follow ``all_max``."""
-        merged = np.array(flags, dtype=np.uint8)
-        if self.process_group is not None:
+        bits = np.packbits(np.array(flags, dtype=bool))
+        if self._peers is not None and bits.size:
             with self._blocking(call):
-                dist.all_reduce(torch.from_numpy(merged), dist.ReduceOp.MAX, self.process_group)
-        return merged.astype(bool).tolist()
+                bits = self._peers.merge(bits, np.bitwise_or)
+        return np.unpackbits(bits, count=len(flags)).astype(bool).tolist()
 
     def gather(self, call: str, value: T) -> list[T]:
         """Return every rank's picklable ``value``, in rank order."""
-        self.all_max(call)
-        return self._gather(call, value)
+        return self._gather(call, value, partial(self.all_max, call))
 
     def gather_to_first(self, call: str, value: T) -> list[T]:
         """As ``gather``, for large values: the other ranks get an empty list."""
-        self.all_max(call)
         if self.process_group is None:
-            return [value]
-        values: Any = [None] * len(self.ranks) if dist.get_rank() == self.ranks[0] else None
+            return self.gather(call, value)
+        own = _padded_pickle(value, partial(self.all_max, call))
+        rows = np.empty((len(self.ranks) if dist.get_rank() == self.ranks[0] else 0, own.size), own.dtype)
         with self._blocking(call):
-            dist.gather_object(value, values, self.ranks[0], self.process_group)
-        return values or []
+            dist.gather(torch.from_numpy(own), list(map(torch.from_numpy, rows)), self.ranks[0], self.process_group)
+        return [pickle.loads(row.data) for row in rows]
 
     def broadcast(self, call: str, value: T, root: int = 0) -> T:
         """Return the picklable ``value`` of global rank ``root``."""
@@ -126,21 +98,40 @@ class ControlChannel:
         with torch.inference_mode(False), waiting(call, self.ranks, take_turn(self.process_group)):
             yield
 
-    def _gather(self, call: str, value: T) -> list[T]:
-        values: list[Any] = [value] * len(self.ranks)
-        if self.process_group is not None:
-            with self._blocking(call):
-                dist.all_gather_object(values, value, group=self.process_group)
-        return values
+    def _unchecked_max(self, shown: str, values: Sequence[int]) -> list[int]:
+        if self._peers is None:
+            return list(values)
+        frame = np.zeros(_FRAME_SIZE, dtype=np.int64)
+        frame[: len(values)] = values
+        with waiting(shown, self.ranks, take_turn(self.process_group)):
+            return self._peers.merge(frame, np.maximum)[: len(values)].tolist()
+
+    def _gather(self, call: str, value: T, all_max: _AllMax) -> list[T]:
+        if self._peers is None:
+            all_max([])
+            return [value]
+        own = _padded_pickle(value, all_max)
+        with self._blocking(call):
+            rows = self._peers.gather(own)
+        return [pickle.loads(row.data) for row in rows]
 
     def _mismatch(self, call: str, shown: str | None) -> RankMismatchError:
         line = user_line()
-        places = self._gather(call, shown or (f"{call} at {line}" if line else call))
+        own = shown or (f"{call} at {line}" if line else call)
+        places = self._gather(call, own, partial(self._unchecked_max, call))
         table = "\n".join(f"  rank {rank}: {place}" for rank, place in zip(self.ranks, places, strict=True))
         return RankMismatchError(
             f"Ranks are in different calls:\n{table}\n"
             "Every rank must call it, in the same order and with the same shapes, dtypes and ops."
         )
+
+
+def _padded_pickle(value: object, all_max: _AllMax) -> np.ndarray:
+    """As long as the longest of any rank. Unpickling ignores what follows the end."""
+    data = pickle.dumps(value)
+    padded = np.zeros(all_max([len(data)])[0], dtype=np.uint8)
+    padded[: len(data)] = np.frombuffer(data, dtype=np.uint8)
+    return padded
 
 
 @lru_cache(maxsize=1024)

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from lightning_coll.comm.backend import Communicator, forget_transfers
 from lightning_coll.comm.calls import forget_turns, waiting
 from lightning_coll.comm.control import ControlChannel
+from lightning_coll.comm.dissemination import timeout_of
 from lightning_coll.comm.group import BUILT_IN, Channels, Group, definition_problem
 from lightning_coll.errors import GroupError
 from lightning_coll.process.eager import never_compiled
@@ -155,7 +156,7 @@ class GroupManager:
             return
         self.detach()
         forget_turns()
-        self.timeout = timeout or _timeout_of(default)
+        self.timeout = timeout or timeout_of(default)
         comm = Communicator(default)
         with waiting("connecting the ranks", comm.ranks):
             control = ControlChannel(comm.ranks, self._new_group(comm.ranks, "gloo") if comm.size > 1 else None)
@@ -237,13 +238,6 @@ def _sorted_if_integers(ranks: Iterable[int]) -> Any:
         return sorted(operator.index(rank) for rank in ranks)
     except TypeError:
         return str(ranks)
-
-
-def _timeout_of(process_group: dist.ProcessGroup) -> timedelta:
-    """The timeout of a group that other code has made. torch has no public way to read it."""
-    with suppress(AttributeError, IndexError, RuntimeError):
-        return process_group._get_backend(process_group._device_types[0]).options._timeout
-    return dist.default_pg_timeout
 
 
 def _host_identity() -> tuple[object, ...]:

@@ -115,3 +115,14 @@ class _SlowControl(ControlChannel):
         if any(other != call for other, _ in calls):
             raise self._mismatch(call, shown)
         return [max(column) for column in zip(*(own for _, own in calls), strict=True)]
+
+    def gather(self, call: str, value: Any) -> list[Any]:
+        self.all_max(call)
+        return self._gather(call, value)
+
+    def _gather(self, call: str, value: Any, all_max: object = None) -> list[Any]:
+        values = [value] * len(self.ranks)
+        if self.process_group is not None:
+            with self._blocking(call):
+                dist.all_gather_object(values, value, group=self.process_group)
+        return values
