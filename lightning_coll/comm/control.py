@@ -76,13 +76,13 @@ class ControlChannel:
 
     def gather_to_first(self, call: str, value: T) -> list[T]:
         """As ``gather``, for large values: the other ranks get an empty list."""
-        if self.process_group is None:
-            return self.gather(call, value)
-        own = _padded_pickle(value, partial(self.all_max, call))
-        rows = np.empty((len(self.ranks) if dist.get_rank() == self.ranks[0] else 0, own.size), own.dtype)
+        self.all_max(call)
+        if self._peers is None:
+            return [value]
+        own = np.frombuffer(bytearray(pickle.dumps(value)), dtype=np.uint8)
         with self._blocking(call):
-            dist.gather(torch.from_numpy(own), list(map(torch.from_numpy, rows)), self.ranks[0], self.process_group)
-        return [pickle.loads(row.data) for row in rows]
+            arrays = self._peers.gather_to_first(own)
+        return [pickle.loads(array.data) for array in arrays]
 
     def broadcast(self, call: str, value: T, root: int = 0) -> T:
         """Return the picklable ``value`` of global rank ``root``."""
@@ -110,7 +110,9 @@ class ControlChannel:
         if self._peers is None:
             all_max([])
             return [value]
-        own = _padded_pickle(value, all_max)
+        data = pickle.dumps(value)
+        own = np.zeros(all_max([len(data)])[0], dtype=np.uint8)  # unpickling ignores what follows the end
+        own[: len(data)] = np.frombuffer(data, dtype=np.uint8)
         with self._blocking(call):
             rows = self._peers.gather(own)
         return [pickle.loads(row.data) for row in rows]
@@ -124,14 +126,6 @@ class ControlChannel:
             f"Ranks are in different calls:\n{table}\n"
             "Every rank must call it, in the same order and with the same shapes, dtypes and ops."
         )
-
-
-def _padded_pickle(value: object, all_max: _AllMax) -> np.ndarray:
-    """As long as the longest of any rank. Unpickling ignores what follows the end."""
-    data = pickle.dumps(value)
-    padded = np.zeros(all_max([len(data)])[0], dtype=np.uint8)
-    padded[: len(data)] = np.frombuffer(data, dtype=np.uint8)
-    return padded
 
 
 @lru_cache(maxsize=1024)

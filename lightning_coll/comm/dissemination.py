@@ -28,7 +28,7 @@ def timeout_of(process_group: dist.ProcessGroup) -> timedelta:
 
 
 class Dissemination:
-    """Every member must make the same calls, with the same sizes."""
+    """Every member must make the same calls, with arrays of one size unless stated."""
 
     def __init__(self, process_group: dist.ProcessGroup) -> None:
         self._group, self._rank, self._size = process_group, process_group.rank(), process_group.size()
@@ -49,6 +49,16 @@ class Dissemination:
         rows[0] = own
         self._run(self._gather_rounds(rows))
         return rows[(self._rank - np.arange(self._size)) % self._size]
+
+    def gather_to_first(self, own: np.ndarray) -> list[np.ndarray]:
+        """All members' flat arrays on the first, and nothing on the others. These may differ in size."""
+        sizes = self.gather(np.array([own.size]))[1:, 0]
+        if self._rank:
+            self._run(iter([[self._send(_tensor(own), -self._rank)]]))
+            return []
+        others = [np.empty(size, own.dtype) for size in sizes]
+        self._run(iter([[self._receive(_tensor(array), -rank) for rank, array in enumerate(others, 1)]]))
+        return [own, *others]
 
     def _merge_rounds(self, known: np.ndarray, merge: Merge) -> Iterator[list[dist.Work]]:
         (outgoing, sent), *inboxes = self._buffers(1 + len(self._rounds[0]), known.size, known.dtype)

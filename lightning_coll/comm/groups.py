@@ -42,6 +42,7 @@ class GroupManager:
 
     def _start(self) -> None:
         self._groups: dict[str, Group] = {}
+        self._sides: dict[str, Group] = {}
         self._default: dist.ProcessGroup | None = None
         self.timeout = dist.default_pg_timeout
         self._pid = os.getpid()
@@ -149,6 +150,27 @@ class GroupManager:
             raise TypeError(f"group={group!r}: expected a name, or a group from groups.create.")
         return self[group]
 
+    def side(self, name: str) -> Group:
+        """The world with a data channel of its own, on which nothing queues behind gradients or weights.
+
+        The first call is collective. Ranks must launch in one order across all channels, or NCCL can deadlock.
+        """
+        world = self.world
+        if world.control.process_group is None:
+            return world
+        if name not in self._sides:
+            world.control.all_max(call := f"opening the channel for {name}")
+            with waiting(call, world.ranks):
+                data = self._new_group(world.ranks, None)
+            with suppress(RuntimeError):  # the watchdog may have lifted the limit; not every backend can
+                data.set_timeout(timeout_of(world.control.process_group))
+            self._sides[name] = Group(name, world.ranks, Channels(Communicator(data), world.control), world.device)
+        return self._sides[name]
+
+    def every_group(self) -> list[Group]:
+        """The built-in groups, the created ones and the side channels."""
+        return [*self._current().values(), *self._sides.values()]
+
     def attach(self, timeout: timedelta | None = None) -> None:
         """Build the built-in groups on torch's default group, unless that is done. The first call is collective."""
         default = dist.group.WORLD
@@ -175,12 +197,12 @@ class GroupManager:
 
     def detach(self) -> None:
         """Forget every group, without communicating."""
-        for group in self._groups.values():
+        for group in (*self._groups.values(), *self._sides.values()):
             channels = group.release()
             if self._pid != os.getpid():  # freeing a parent's group would wait for threads that were not forked
                 self._inherited.append(channels)
         self._groups, self._default, self._pid, joined.barrier = {}, None, os.getpid(), None
-        self.repair = None
+        self._sides, self.repair = {}, None
         forget_transfers()
 
     @property
