@@ -15,6 +15,7 @@ import torch
 
 from lightning_coll import collectives, ranks
 from lightning_coll.cli import doctor_checks, doctor_speed, doctor_text
+from lightning_coll.comm.interfaces import gloo_interface
 from lightning_coll.engines.watchdog.settings import differences
 from lightning_coll.errors import ConfigError
 from lightning_coll.process.affinity import allowed_cpus, format_cpus
@@ -83,6 +84,7 @@ def _own_facts() -> dict[str, Any]:
         "pid": os.getpid(),
         "device": describe(device),
         "visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES"),
+        "gloo_interface": gloo_interface(),
         "cpus": format_cpus(allowed_cpus()),
         "threads": torch.get_num_threads(),
         "versions": versions,

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning_coll.process.affinity import format_cpus as format_ranges
 
-_COLUMNS = ("rank", "host", "local_rank", "pid", "device", "visible_devices", "cpus", "threads")
+_COLUMNS = ("rank", "host", "local_rank", "pid", "device", "visible_devices", "gloo_interface", "cpus", "threads")
 _FAILURES_SHOWN = 3
 
 

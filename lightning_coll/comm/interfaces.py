@@ -24,15 +24,13 @@ def address_towards(host: str) -> str | None:
 
 def steer_gloo(address: str) -> None:
     """Make gloo use the interface that has ``address``, if it would otherwise listen on loopback."""
-    if "GLOO_SOCKET_IFNAME" in os.environ or _name_is_reachable():
-        return
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        for _, name in socket.if_nameindex():
-            with suppress(OSError):
-                answer = fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, struct.pack("256s", name.encode()))
-                if socket.inet_ntoa(answer[20:24]) == address:
-                    os.environ["GLOO_SOCKET_IFNAME"] = name
-                    return
+    if "GLOO_SOCKET_IFNAME" not in os.environ and _is_loopback(_own_address()) and (name := _interface_with(address)):
+        os.environ["GLOO_SOCKET_IFNAME"] = name
+
+
+def gloo_interface() -> str:
+    """The interface on which gloo listens, or its address if no interface is known to have it."""
+    return os.environ.get("GLOO_SOCKET_IFNAME") or _interface_with(address := _own_address()) or address
 
 
 def keep_to_loopback() -> list[str]:
@@ -53,14 +51,24 @@ def loopback_address(host: str) -> str | None:
     return None
 
 
-def _name_is_reachable() -> bool:
-    """gloo takes the first address of the host's name that it can bind."""
+def _interface_with(address: str) -> str | None:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):
+                answer = fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, struct.pack("256s", name.encode()))
+                if socket.inet_ntoa(answer[20:24]) == address:
+                    return name
+    return None
+
+
+def _own_address() -> str:
+    """gloo takes the first address of the host's name that it can bind, or else loopback."""
     with suppress(OSError):
         for family, kind, _, _, address in socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM):
             with suppress(OSError), socket.socket(family, kind) as probe:
                 probe.bind(address)
-                return not _is_loopback(str(address[0]))
-    return False
+                return str(address[0])
+    return "127.0.0.1"
 
 
 def _is_loopback(address: str) -> bool:

@@ -37,6 +37,7 @@ def test_a_healthy_job(backend):
         {"value": "INIT", "ranks": [1, 2]},
     ]
     assert "torch" not in report["differences"]
+    assert {facts["gloo_interface"] for facts in report["ranks"]} == {"lo"}
     assert {check["name"]: check["failures"] for check in report["checks"]} == {name: [] for name in COLLECTIVES}
     factors = {"all_reduce": 4 / 3, "reduce_scatter": 2 / 3, "all_gather": 2 / 3, "broadcast": 1}
     assert [(row["collective"], row["bytes"]) for row in report["speed"]] == [

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import shutil
+import socket
 import subprocess
 import uuid
 
@@ -11,6 +12,7 @@ import torch
 
 from lightning_coll import collectives, ranks
 from lightning_coll.collectives import groups
+from lightning_coll.comm.interfaces import gloo_interface
 from tests.collectives.helpers import Probe, place, set_launch_variables
 from tests.harness import make_trainer, run_ranks
 
@@ -79,3 +81,15 @@ def test_host_groups_follow_the_network_and_not_the_order_of_ranks(hosts):
             return place(), on_host, collectives.broadcast(total, group="host").item()
 
     assert run_ranks(reduce_in_two_levels, 3) == [((0, 0, 3), 101, 111), ((1, 0, 3), 10, 111), ((2, 1, 3), 101, 111)]
+
+
+def test_the_interface_of_the_hosts_name_is_the_one_reported(hosts):
+    def report():
+        move_to(hosts[0])
+        found = []
+        for name in (ADDRESSES[0], ADDRESSES[1]):  # the second cannot be bound here
+            socket.gethostname = name.__str__
+            found.append(gloo_interface())
+        return found
+
+    assert run_ranks(report, 1) == [["wire", "lo"]]
