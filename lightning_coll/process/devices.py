@@ -60,6 +60,12 @@ def bind_for_trainer(device: torch.device) -> None:
         )
 
 
+def running_accelerators() -> list[Any]:
+    """Those of ``torch.cuda``, ``torch.xpu`` and ``torch.npu`` that are in use. A forked loader worker has none."""
+    # Not getattr: torch's own __getattr__ is slow to fail, and this runs several times a step.
+    return [module for module in map(vars(torch).get, _TARGETS[1:]) if module and module.is_initialized()]
+
+
 def pci_address(device: torch.device) -> str | None:
     """A GPU's name in sysfs. CUDA is asked, so any form of ``CUDA_VISIBLE_DEVICES`` is right."""
     if device.type != "cuda":

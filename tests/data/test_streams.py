@@ -3,12 +3,13 @@
 import os
 import random
 import re
+from types import SimpleNamespace
 
 import lightning.pytorch as pl
 import numpy as np
 import torch
 
-from lightning_coll.engines.data.streams import seed_all
+from lightning_coll.engines.data.streams import generators_kept, seed_all
 from tests.data.kit import Model, SaveAt, fit, logged, rank, sample, shuffled, with_text
 from tests.harness import make_trainer, run_ranks
 
@@ -113,3 +114,31 @@ def test_ranks_go_on_with_their_own_draws_after_a_manual_step():
 
     first, second = run_ranks(run, 2)
     assert len(set(first + second)) == 8
+
+
+def test_an_npu_is_seeded_and_restored_as_the_host_is(monkeypatch):
+    generator = torch.Generator()
+    npu = SimpleNamespace(
+        is_initialized=lambda: True,
+        manual_seed=generator.manual_seed,
+        get_rng_state=generator.get_state,
+        set_rng_state=generator.set_state,
+    )
+    monkeypatch.setattr(torch, "npu", npu, raising=False)
+    before = generator.get_state()
+    with generators_kept():
+        seed_all(1, "batch", 0, 5)
+        assert torch.equal(torch.rand(4, generator=generator), torch.rand(4))
+    assert torch.equal(generator.get_state(), before)
+
+
+def test_a_warning_names_the_recurrent_layers_that_seeding_slows():
+    def run(on_cudnn):
+        model = Model(lambda: shuffled(4))
+        model.slow, model.plain = torch.nn.LSTM(1, 1, 2, dropout=0.1), torch.nn.GRU(1, 1, 2)
+        torch.backends.cudnn.is_acceptable = lambda _: on_cudnn
+        with logged() as lines:
+            fit(model)
+        return [line.split(" makes")[0] for line in with_text(lines, "cuDNN")]
+
+    assert run_ranks(lambda: [run(False), run(True)], 2) == [[[], ["The dropout inside slow"]], [[], []]]

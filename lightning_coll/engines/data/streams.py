@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from lightning_coll.engines.data.generators import plain_state
+from lightning_coll.process.devices import running_accelerators
 
 Seeds = tuple[int, int, int]
 """One for each global generator: torch's, NumPy's and ``random``'s."""
@@ -33,13 +34,25 @@ def keys(seed: int, stream: str, epoch: int) -> tuple[int, ...]:
 
 
 def seed_all(seed: int | Seeds, stream: str, epoch: int, index: int = 0) -> None:
-    """Seed the global generators of torch (CPU and the current GPU), NumPy and ``random``."""
+    """Seed the global generators of torch (CPU and the current device), NumPy and ``random``."""
     for_torch, for_numpy, for_python = _numbers(seed, stream, epoch, index)
     torch.default_generator.manual_seed(for_torch)
-    if torch.cuda.is_initialized():  # never true in a forked loader worker
-        torch.cuda.manual_seed(for_torch)
+    for accelerator in running_accelerators():
+        accelerator.manual_seed(for_torch)
     np.random.seed(for_numpy)
     random.seed(for_python)
+
+
+def slowed_by_seeding(module: torch.nn.Module) -> list[str]:
+    """The layers whose dropout state cuDNN rebuilds after every seeding, while the host waits."""
+    return [
+        name
+        for name, layer in module.named_modules()
+        if isinstance(layer, torch.nn.RNNBase)
+        and layer.dropout
+        and layer.num_layers > 1
+        and torch.backends.cudnn.is_acceptable(next(layer.parameters()))
+    ]
 
 
 def _numbers(seed: int | Seeds, stream: str, epoch: int, index: int) -> Seeds:
@@ -91,14 +104,14 @@ def chosen_seed(generator: torch.Generator) -> int | None:
 def remember_generators() -> Callable[[], None]:
     """Return a function that puts the global generators back as they are now."""
     cpu, numpy, python = torch.get_rng_state(), np.random.get_state(), random.getstate()
-    gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    on_devices = [(accelerator, accelerator.get_rng_state()) for accelerator in running_accelerators()]
 
     def restore() -> None:
         torch.set_rng_state(cpu)
         np.random.set_state(numpy)
         random.setstate(python)
-        if gpu is not None:
-            torch.cuda.set_rng_state(gpu)
+        for accelerator, state in on_devices:
+            accelerator.set_rng_state(state)
 
     return restore
 

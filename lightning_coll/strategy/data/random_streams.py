@@ -27,6 +27,7 @@ from lightning_coll.engines.data.streams import (
     script_seed,
     seed_all,
     seeds_of_rank,
+    slowed_by_seeding,
 )
 from lightning_coll.process.logs import get_logger
 from lightning_coll.strategy import lightning_names as names
@@ -151,6 +152,13 @@ class RandomStreams(Adapter):
         if self._is_drawn:
             seed = self.plan.seed
             log.info("No seed was given, so %d was drawn. CollStrategy(seed=%d) repeats it.", seed, seed)
+        if self.plan.rank == 0 and (layers := slowed_by_seeding(self.trainer.lightning_module)):
+            log.warning(
+                "The dropout inside %s makes the host wait for the GPU once per batch: each batch is seeded for exact "
+                "resume, and cuDNN then rebuilds its dropout state. To avoid the wait, stack single layers with "
+                "nn.Dropout between them.",
+                ", ".join(layers),
+            )
         if not self.trainer.lightning_module.automatic_optimization and "manual step" not in self._watched:
             self._watched.add("manual step")
             self.context.events.optimizer_step.around(Order.DATA, self._manual_step)
