@@ -38,6 +38,7 @@ class StrategyConf(Built):
     sync_every: Number = 16
     outer_lr: float = 1.0
     outer_momentum: float = 0.0
+    outer_delay: Number = 0
     sites: list[str] | None = None
     deterministic: str | bool | int | None = None
     seed: OptionalNumber = None

@@ -69,6 +69,7 @@ class Options:
     sync_every: int = _option(16, count, ("local_sgd",))
     outer_lr: float = _option(1.0, positive, ("local_sgd",))
     outer_momentum: float = _option(0.0, number(float, 0, 1), ("local_sgd",))
+    outer_delay: int = _option(0, index, ("local_sgd",))
     sites: list[str] | None = _option(None, optional(list_of(str)), ("local_sgd",))
     deterministic: bool | str | None = _option(None, one_of(None, False, "warn", True, "invariant"))
     seed: int | None = _option(None, optional(number(int, 0, 2**32)))
@@ -190,6 +191,11 @@ class Options:
             raise ConfigError("compression='powersgd' needs grad_sync='all_reduce'. Here, use 'bf16' or 'fp16'.")
         if self.powersgd_rank != Options.powersgd_rank and self.compression != "powersgd":
             raise ConfigError("powersgd_rank has no effect without compression='powersgd'. Set that, or remove it.")
+        if self.outer_delay > self.sync_every:
+            raise ConfigError(
+                f"outer_delay={self.outer_delay} exceeds sync_every={self.sync_every}, but an average must be applied "
+                "before the next one leaves. Lower outer_delay, or raise sync_every."
+            )
         for name, ranks in (self.groups or {}).items():
             if not ranks or len(set(ranks)) != len(ranks):
                 raise ConfigError(f"groups[{name!r}]={ranks}: list at least one rank, and each rank once.")

@@ -37,7 +37,9 @@ T = TypeVar("T")
 
 _LOCAL_SGD = "Ranks train apart, and Fabric does not say when evaluation begins or training ends. Use 'all_reduce'"
 _NEED_THE_TRAINER = {
-    **dict.fromkeys(("sync_every", "outer_lr", "outer_momentum", "sites"), "It belongs to local_sgd. Remove it"),
+    **dict.fromkeys(
+        ("sync_every", "outer_lr", "outer_momentum", "outer_delay", "sites"), "It belongs to local_sgd. Remove it"
+    ),
     **dict.fromkeys(("seed", "random_streams"), "Your loop owns the data order. Use fabric.seed_everything"),
     "micro_batches_per_step": "Your loop says when to step. Accumulate under fabric.no_backward_sync",
     "exact_eval": "Your loop owns the evaluation. Remove it",

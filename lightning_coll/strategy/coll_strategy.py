@@ -58,6 +58,7 @@ class CollStrategy(DDPBase):
         sync_every: Optimizer steps between averages under ``"local_sgd"``.
         outer_lr: Learning rate of the outer step under ``"local_sgd"``. 1 with no momentum is a plain average.
         outer_momentum: Nesterov momentum of that outer step.
+        outer_delay: Optimizer steps, at most ``sync_every``, that run while an average travels. 0 waits for it.
         sites: Names of groups whose ranks still average gradients every step under ``"local_sgd"``.
         deterministic: ``None`` leaves torch alone. ``True``, ``"warn"`` and ``False`` set its deterministic mode.
             ``"invariant"`` gives the same bits on every world size that divides ``micro_batches_per_step``.
@@ -96,6 +97,7 @@ class CollStrategy(DDPBase):
         sync_every: int = 16,
         outer_lr: float = 1.0,
         outer_momentum: float = 0.0,
+        outer_delay: int = 0,
         sites: Sequence[str] | None = None,
         deterministic: bool | str | None = None,
         seed: int | None = None,

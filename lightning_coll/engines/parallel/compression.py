@@ -9,10 +9,12 @@ from torch import Tensor
 
 from lightning_coll.comm.backend import Allocate, Communicator, Transfer
 from lightning_coll.comm.control import ControlChannel
+from lightning_coll.comm.groups import groups
 from lightning_coll.engines.parallel.buckets import Bucket, real
 from lightning_coll.engines.parallel.comm_hooks import CommHook, Steps
 from lightning_coll.engines.parallel.options import ParallelOptions
-from lightning_coll.engines.parallel.replicas import to_host
+from lightning_coll.engines.parallel.rank_copies import RankCopies
+from lightning_coll.engines.parallel.replicas import average, to_host
 
 _CHUNK = 2**17
 
@@ -158,6 +160,7 @@ class PowerSGDHook(CommHook):
         super().__init__(comm)
         self._rank = rank
         self._memories: dict[Tensor, Memory] = {}
+        self._copies = RankCopies("PowerSGD's errors", "Their sum is saved, which changes only the rounding.")
 
     def all_reduce(self, bucket: Bucket, flat: Tensor) -> Steps:
         matrices, plain = [], []
@@ -182,9 +185,14 @@ class PowerSGDHook(CommHook):
             memory.right = torch.where(right.isfinite().all() & right.any(0), right, memory.right)
 
     def state_dict(self, names: Mapping[Tensor, str], control: ControlChannel) -> dict[str, Any]:
-        errors = {names[param]: to_host(memory.error) for param, memory in self._memories.items()}
+        own = {names[param]: memory.error for param, memory in self._memories.items()}
+        errors = self._copies.gather(own, control)
+        if errors is None:  # as if one rank held them all
+            own = to_host(own)
+            average(list(own.values()), groups.world.comm, "save of PowerSGD's errors")
+            errors = [{name: mean.mul_(len(control.ranks)) for name, mean in own.items()}]
         rights = {names[param]: memory.right.cpu() for param, memory in self._memories.items()}
-        return {"powersgd": {"errors": control.gather_to_first("PowerSGD's errors", errors), "right": rights}}
+        return {"powersgd": {"errors": errors, "right": rights}}
 
     def load_state_dict(self, state: Mapping[str, Any], names: Mapping[Tensor, str]) -> None:
         self._memories.clear()

@@ -158,7 +158,7 @@ class DataParallel:
         self._has_ended = True
 
     def close(self) -> None:
-        """Leave a plain module. It communicates nothing, and may follow a failure at any point."""
+        """Leave a plain module. It starts no collective, and may follow a failure at any point."""
         bucketed, has_ended = self.bucketed, self._has_ended
         self._last_order |= self.sync.state_dict()
         self.sync, self._has_ended = self._outside_training(), False
@@ -167,6 +167,8 @@ class DataParallel:
         if bucketed:
             self._last_names = bucketed.reducer.names
             bucketed.close(keep_last=has_ended and not self.loop.is_failing())
+        if self.local_sgd:
+            self.local_sgd.close()
 
     # One batch
 

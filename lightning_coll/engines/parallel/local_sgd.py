@@ -11,7 +11,9 @@ from lightning_coll.comm.backend import Communicator
 from lightning_coll.comm.control import ControlChannel
 from lightning_coll.comm.groups import groups
 from lightning_coll.engines.parallel import replicas
+from lightning_coll.engines.parallel.delayed_average import DelayedAverage
 from lightning_coll.engines.parallel.options import LoopTraits, ParallelOptions
+from lightning_coll.engines.parallel.rank_copies import RankCopies
 from lightning_coll.engines.parallel.replicas import to_host
 from lightning_coll.errors import ConfigError
 from lightning_coll.process.logs import get_logger
@@ -31,7 +33,11 @@ def site_channels(sites: Sequence[str]) -> tuple[Communicator, ControlChannel]:
 
 
 class LocalSGD:
-    """Between averages, evaluation and checkpoints borrow the average and then put each rank's own weights back."""
+    """Between averages, evaluation and checkpoints borrow the average and then put each rank's own weights back.
+
+    With ``outer_delay``, an average is sent, lands, and is applied when it is due. Landing takes the outer step and
+    leaves the weights alone, so evaluation and checkpoints may ask for it early without changing the run.
+    """
 
     def __init__(
         self, module: nn.Module, options: ParallelOptions, device: torch.device, loop: LoopTraits, site: Sequence[int]
@@ -48,6 +54,14 @@ class LocalSGD:
         """This rank's weights, in host memory, while the module holds the average."""
         self._own_moving: dict[str, Tensor] | None = None
         """The same for moving averages. They are linear, so their mean is that of the average weights."""
+        self._in_flight: DelayedAverage | None = None
+        self._corrections: dict[str, Tensor] = {}
+        """Once a delayed average has landed: the way from the weights that this rank sent to the agreed ones."""
+        self._due = 0
+        """The count of steps at which they are added."""
+        self._copies = RankCopies(
+            "the replicas of local_sgd", "All ranks would go on from the average weights and rank 0's optimizer."
+        )
 
     # Training
 
@@ -56,10 +70,22 @@ class LocalSGD:
         every = self._options.sync_every
         period, self.replicas_agree = count() // every, False
         yield
-        if count() // every != period:
-            self._find_moved()
-            self._average()
-            self._outer_step()
+        ends_period = count() // every != period
+        if ends_period or count() >= self._due:
+            self._land()
+            self._correct()
+            self._corrections = {}
+        if not ends_period:
+            return
+        self._find_moved()
+        self._average_untrained()
+        if self._options.outer_delay:
+            self._in_flight = DelayedAverage(self._trained, groups.side("local_sgd").comm, _CALL)
+            self._due = count() + self._options.outer_delay
+        else:
+            replicas.average(list(self._trained.values()), groups.world.comm, _CALL)
+            for name in self._outer:
+                self._outer_step(name, self._trained[name])
             self.replicas_agree = True
 
     def before_update(self, names: Mapping[Tensor, str]) -> None:
@@ -74,13 +100,36 @@ class LocalSGD:
             self._outer[name] = [param.detach().clone(), torch.zeros_like(param)]
 
     @torch.no_grad()
-    def _outer_step(self) -> None:
-        """DiLoCo (Douillard et al., 2023): the way from the agreed weights to the average is a gradient for SGD."""
+    def _outer_step(self, name: str, mean: Tensor) -> None:
+        """DiLoCo (Douillard et al., 2023): the way from the agreed weight to ``mean`` is a gradient for SGD.
+
+        ``mean`` becomes the newly agreed weight.
+        """
         lr, momentum = self._options.outer_lr, self._options.outer_momentum
-        for name, (agreed, velocity) in self._outer.items():
-            gradient = agreed - self._trained[name]
-            velocity.mul_(momentum).add_(gradient)
-            self._trained[name].copy_(agreed.sub_(gradient.add_(velocity, alpha=momentum), alpha=lr))
+        agreed, velocity = self._outer[name]
+        gradient = agreed - mean
+        velocity.mul_(momentum).add_(gradient)
+        mean.copy_(agreed.sub_(gradient.add_(velocity, alpha=momentum), alpha=lr))
+
+    def _land(self) -> None:
+        average, self._in_flight = self._in_flight, None
+        for name, sent, mean in average.wait() if average else ():
+            if name in self._outer:
+                self._outer_step(name, mean)
+            self._corrections[name] = torch.sub(mean, sent, out=sent)
+
+    def _correct(self) -> None:
+        """Adding, where a plain average overwrites, keeps the progress that was made in the meantime."""
+        for name, correction in self._corrections.items():
+            weight = self._trained[name]
+            weight.data.add_(correction.to(weight.device))
+
+    def close(self) -> None:
+        """After a failure an average in flight may never come, or hold anything. It is then left out."""
+        if self._in_flight and self._loop.is_failing():
+            self._in_flight = None
+        self._land()
+        self._corrections = to_host(self._corrections)
 
     def _find_moved(self) -> None:
         world = groups.world
@@ -88,11 +137,9 @@ class LocalSGD:
         frozen = {name: param for name, param in self._parameters().items() if name not in self._trained}
         self._moved = replicas.differing(frozen, world.comm, self._device, _CALL)
 
-    def _average(self) -> None:
-        comm = groups.world.comm
+    def _average_untrained(self) -> None:
         buffers = replicas.SharedBuffers(self._module).tensors() if self._options.broadcast_buffers else []
-        replicas.average(list(self._trained.values()), comm, _CALL)
-        replicas.average_changes([*self._moved.values(), *buffers], comm, _CALL)
+        replicas.average_changes([*self._moved.values(), *buffers], groups.world.comm, _CALL)
 
     def _parameters(self) -> dict[str, Tensor]:
         return {name: param for param, name in replicas.shared_parameters(self._module).items()}
@@ -114,7 +161,8 @@ class LocalSGD:
 
     def forget_own(self) -> None:
         """The same weights are about to be loaded on all ranks."""
-        self._own, self._own_moving, self.replicas_agree = None, None, True
+        self._land()
+        self._own, self._own_moving, self._corrections, self.replicas_agree = None, None, {}, True
 
     @property
     def holds_own_weights(self) -> bool:
@@ -123,7 +171,10 @@ class LocalSGD:
     def _borrow_weights(self) -> None:
         self._find_moved()
         self._own = to_host(self._weights())
-        self._average()
+        self._land()
+        self._correct()
+        replicas.average(list(self._trained.values()), groups.world.comm, _CALL)
+        self._average_untrained()
 
     def _restore_weights(self) -> None:
         own, self._own = self._own, None
@@ -150,17 +201,19 @@ class LocalSGD:
 
     def state_dict(self, optimizers: Sequence[Any], precision: Any, saved: Iterable[dict[str, Any]]) -> dict[str, Any]:
         own_moving = self._save_mean_of_moving(saved) if self._own_moving is None else self._own_moving
+        self._land()
         replica: dict[str, Any] = {"site": list(self._site)}
         if self._site[0] == groups.world.rank:  # the rest of the site holds the same
-            own = {
+            replica |= {
                 "weights": {} if self.replicas_agree else self._own or self._weights(),
+                "corrections": self._corrections,
                 "moving_averages": own_moving,
                 "optimizers": optimizers,
                 "precision": precision.state_dict() if precision else {},
             }
-            replica |= to_host(own)
         return {
-            "replicas": groups.world.control.gather_to_first("state of local_sgd", replica),
+            "replicas": self._copies.gather(replica, groups.world.control) or [],
+            "due": self._due,
             "trained": list(self._trained),
             "outer": {name: list(pair) for name, pair in self._outer.items()},
         }
@@ -179,14 +232,15 @@ class LocalSGD:
         self, saved: Any, names: Mapping[Tensor, str], precision: Any, load_optimizers: Callable[..., None]
     ) -> None:
         """``saved`` is None if another mode has written the checkpoint."""
-        self._trained, self._outer, self.has_begun = {}, {}, True
+        self._land()
+        self._trained, self._outer, self._corrections, self.has_begun = {}, {}, {}, True
         if saved is None:
             return load_optimizers()
         world = groups.world
         sites = world.control.gather("sites of local_sgd", self._site)
         exact = sites == [replica["site"] for replica in saved["replicas"]]
-        own = saved["replicas"][self._site[0] if exact else 0]
-        load_optimizers(own["optimizers"])
+        own = saved["replicas"][self._site[0]] if exact else {}
+        load_optimizers(own["optimizers"]) if exact else load_optimizers()
         by_name = {name: param for param, name in names.items()}
         for name in filter(by_name.__contains__, saved["trained"]):
             self._take_on(name, by_name[name])
@@ -197,9 +251,11 @@ class LocalSGD:
                 precision.load_state_dict(own["precision"])
             _copy_into(self._parameters() | self._weights(), own["weights"])
             _copy_into(self._loop.moving_averages(), own.get("moving_averages", {}))  # format 1 has none
-            self.replicas_agree = not own["weights"]
+            self._corrections = to_host({k: v for k, v in own.get("corrections", {}).items() if k in self._trained})
+            self._due, self.replicas_agree = saved.get("due", 0), not own["weights"]
         elif world.rank == 0:
-            log.info("The ranks or sites have changed: all go on from the average weights and rank 0's optimizer.")
+            cause = "The ranks or sites have changed" if saved["replicas"] else "The replicas were too large to save"
+            log.info("%s: all go on from the average weights and rank 0's optimizer.", cause)
 
 
 def _copy_into(tensors: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:

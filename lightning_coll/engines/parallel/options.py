@@ -21,6 +21,7 @@ class ParallelOptions:
     sync_every: int = 16
     outer_lr: float = 1.0
     outer_momentum: float = 0.0
+    outer_delay: int = 0
     sites: Sequence[str] | None = None
     invariant: bool = False
     broadcast_buffers: bool = True
