@@ -21,12 +21,14 @@ def test_every_element_has_one_owner_and_cuts_are_aligned(seed):
     for _ in range(20):
         sizes, world = random_sizes(generator), generator.randint(1, 9)
         layout = Layout.of(sizes, world)
-        positions = layout.padding()
+        positions = list(layout.padding())
         for i, size in enumerate(sizes):
             shares = [layout.owned(i, rank) for rank in range(world)]
             assert [element for share in shares for element in share] == list(range(size))
             for rank, share in enumerate(shares):
                 if share:
+                    assert i in layout.touching(rank)
+                    assert len(share) == size or i not in layout.touching(rank)[1:-1]
                     start = layout.place_in_shard(i, rank)
                     assert share.start % ALIGNMENT == start % ALIGNMENT == 0
                     assert rank * layout.shard_size + start == layout.offsets[i] + share.start

@@ -3,6 +3,7 @@
 import torch
 from torch.nn import Parameter
 
+from lightning_coll.engines.parallel import shardable
 from tests.harness import run_ranks
 from tests.parallel.models import Net, assert_close, fit, plain_loop, weights
 
@@ -34,6 +35,7 @@ def graph(_):
 
 def test_graphs_and_kept_views_find_the_weights_in_place():
     def train():
+        shardable.is_initialized = lambda: True
         results = []
         for capture, at in [(graph, 0), (graph, 2), (torch.Tensor.detach, 2)]:
             module = Capturing(capture, at)

@@ -141,8 +141,10 @@ class BucketedSync(GradSync):
             refuse("a trained tensor in host memory", "Make it an nn.Parameter of the module")
         reducer.on_host = {} if self.invariance else on_host
         replicas.broadcast([p for p in names if p not in reducer.names], groups.world.comm, "new parameters")
-        held = [set(parameters_of(optimizer)) for optimizer in optimizers]
-        reducer.track(names, lambda param: tuple(param in params for params in held))
+        holders: dict[int, int] = {}  # one bit for each optimizer
+        for number, (_, identities) in enumerate(outline):
+            holders |= {identity: holders.get(identity, 0) | 1 << number for identity in identities}
+        reducer.track(names, lambda param: holders.get(id(param), 0))
         for optimizer in optimizers:
             takes_hooks = hasattr(optimizer, "_optimizer_step_pre_hooks")  # a wrapper may skip Optimizer.__init__
             if optimizer not in self._rounds and self._loop.is_manual() and takes_hooks:

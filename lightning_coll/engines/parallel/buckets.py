@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,8 +27,15 @@ class Bucket:
         self.layout = Layout.of([param.numel() for param in params], world)
         self.dtype, self.device = params[0].dtype, params[0].device
         self.shapes = [param.shape for param in params]
-        self.strides = [torch.empty_like(param, device="meta").stride() for param in params]
-        self.owned = [self.layout.owned(i, rank) for i in range(len(params))]
+        self.strides = [(p if p.is_contiguous() else torch.empty_like(p, device="meta")).stride() for p in params]
+
+    @cached_property
+    def owned(self) -> list[range]:
+        """Per parameter, the elements that this rank owns."""
+        owned = [range(0)] * len(self.params)
+        for i in self.layout.touching(self.rank):
+            owned[i] = self.layout.owned(i, self.rank)
+        return owned
 
     def zeros(self, size: int | None = None) -> Tensor:
         return torch.zeros(self.layout.size if size is None else size, dtype=self.dtype, device=self.device)
@@ -41,15 +49,25 @@ class Bucket:
 
     def views(self, flat: Tensor) -> list[Tensor]:
         """One view per parameter, with its shape and memory format."""
-        return [self.shaped(i, flat[offset:]) for i, offset in enumerate(self.layout.offsets)]
+        start = flat.storage_offset()
+        return list(map(flat.as_strided, self.shapes, self.strides, [start + offset for offset in self.layout.offsets]))
 
     def owned_views(self, shard: Tensor) -> list[Tensor | None]:
         """Per parameter, what this rank owns of it: all of it in its own shape, a 1-D piece, or None."""
-        views: list[Tensor | None] = []
-        for i, owned in enumerate(self.owned):
-            piece = shard[self.layout.place_in_shard(i, self.rank) :][: len(owned)] if owned else None
-            views.append(piece if piece is None or self.is_cut(i) else self.shaped(i, piece))
+        views: list[Tensor | None] = [None] * len(self.params)
+        layout, start = self.layout, shard.storage_offset() - self.rank * self.layout.shard_size
+        for i in layout.touching(self.rank):
+            if len(self.owned[i]) == layout.sizes[i]:
+                views[i] = shard.as_strided(self.shapes[i], self.strides[i], start + layout.offsets[i])
+        for i, piece in self.cut_views(shard).items():
+            views[i] = piece
         return views
+
+    def cut_views(self, shard: Tensor) -> dict[int, Tensor]:
+        """The 1-D pieces among ``owned_views``, by position."""
+        touching = self.layout.touching(self.rank)
+        cuts = filter(self.is_cut, {touching[0], touching[-1]})
+        return {i: shard.narrow(0, self.layout.place_in_shard(i, self.rank), len(self.owned[i])) for i in cuts}
 
     def owned_part(self, i: int, whole: Tensor) -> Tensor:
         """What this rank owns of a tensor like parameter ``i``, in the form that ``owned_views`` gives."""
@@ -89,7 +107,7 @@ class Bucket:
 
     @cached_property
     def padding(self) -> Tensor:
-        return torch.tensor(self.layout.padding(), dtype=torch.int64, device=self.device)
+        return torch.from_numpy(np.fromiter(self.layout.padding(), np.int64)).to(self.device)
 
 
 class SparseGradient(Exception):
@@ -120,13 +138,13 @@ class Buckets:
 
     def add(self, params: Sequence[Tensor], kind: Callable[[Tensor], Hashable] = lambda _: None) -> None:
         """Place the new ones among ``params``, given in the order their gradients arrive. Kinds are not mixed."""
-        position = {param: i for i, param in enumerate(params)}
+        position = {id(param): i for i, param in enumerate(params)}
         runs = []
         for alike in self._alike(params, kind):
             capacity = self.capacity_bytes // alike[0].element_size()
             at_ends = self._end_bytes // alike[0].element_size()
             runs += [alike[run.start : run.stop] for run in split([p.numel() for p in alike], capacity, at_ends)]
-        for run in sorted(runs, key=lambda run: position[run[-1]]):
+        for run in sorted(runs, key=lambda run: position[id(run[-1])]):
             self._append(run)
 
     def add_as_is(self, params: Sequence[Tensor]) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lightning_coll.engines.parallel.buckets import Bucket
 from lightning_coll.engines.parallel.comm_hooks import CommHook, Exchange, finish_all
+from lightning_coll.process.garbage import collector_paused
 
 
 class GradBuffer(ABC):
@@ -78,7 +79,8 @@ class FullGradBuffer(GradBuffer):
     def buffer(self, bucket: Bucket) -> tuple[Tensor, list[Tensor]]:
         if bucket not in self._buffers:
             flat = bucket.zeros()
-            self._buffers[bucket] = flat, bucket.views(flat)
+            with collector_paused():
+                self._buffers[bucket] = flat, bucket.views(flat)
             self._addresses[bucket] = list(map(Tensor.data_ptr, self._buffers[bucket][1]))
         flat, views = self._buffers[bucket]
         addresses = self._addresses[bucket]

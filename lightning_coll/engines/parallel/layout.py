@@ -1,8 +1,10 @@
 """Where tensors sit in flat buckets, and which rank owns what. Integers in, integers out."""
 
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
+from operator import add
 
 ALIGNMENT = 64
 """Tensor starts and shard cuts are multiples of this: other cuts change the bits of vectorised optimizers."""
@@ -20,12 +22,13 @@ def split(sizes: Sequence[int], capacity: int, end_capacity: int | None = None) 
     """
     runs: list[range] = []
     start = done = used = 0
-    total = sum(map(round_up, sizes))
-    for index, size in enumerate(map(round_up, sizes)):
-        limit = min(max(end_capacity or capacity, min(done, total - done) // 2), capacity)
+    sizes = list(map(round_up, sizes))
+    total, limit = sum(sizes), min(end_capacity or capacity, capacity)
+    for index, size in enumerate(sizes):
         if index > start and used + size > limit:
             runs.append(range(start, index))
             start, done, used = index, done + used, 0
+            limit = min(max(end_capacity or capacity, min(done, total - done) // 2), capacity)
         used += size
     return [*runs, range(start, len(sizes))] if sizes else []
 
@@ -53,11 +56,15 @@ class Layout:
         start = rank * self.shard_size - self.offsets[index]
         return range(max(start, 0), min(start + self.shard_size, self.sizes[index]))
 
+    def touching(self, rank: int) -> range:
+        """The tensors that may have elements in the shard of ``rank``. Only the first and the last can be cut."""
+        start = rank * self.shard_size
+        return range(bisect_right(self.offsets, start) - 1, bisect_left(self.offsets, start + self.shard_size))
+
     def place_in_shard(self, index: int, rank: int) -> int:
         """Where those elements start within that shard."""
         return max(self.offsets[index] - rank * self.shard_size, 0)
 
-    def padding(self) -> list[int]:
+    def padding(self) -> Iterator[int]:
         """The positions that belong to no tensor."""
-        gaps = zip(self.offsets, self.sizes, (*self.offsets[1:], self.size), strict=True)
-        return [position for offset, size, stop in gaps for position in range(offset + size, stop)]
+        return chain.from_iterable(map(range, map(add, self.offsets, self.sizes), (*self.offsets[1:], self.size)))

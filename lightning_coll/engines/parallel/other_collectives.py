@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_coll.engines.parallel.autograd import nodes_of
+from lightning_coll.process.garbage import collector_paused
 
 _COLLECTIVE = re.compile(r"all_?(reduce|gather|to)|reduce_?scatter|^_reduce|^dist(ributed)?$|c10d", re.IGNORECASE)
 
@@ -70,9 +71,10 @@ class OtherCollectives:
         self._by_forward[self._kind] = max(self.in_last_backward, self._by_forward.get(self._kind, 0))
 
 
+@collector_paused()
 def _may_communicate(loss: Tensor | None, forward_did: bool) -> bool:
     """Whether the backward code of some node names a collective, or cannot be seen after a forward pass with one."""
-    for node in nodes_of(loss):
+    for node in {(type(node), node.name()): node for node in nodes_of(loss)}.values():
         function = getattr(node, "_forward_cls", None)
         code = function and getattr(inspect.unwrap(function.backward), "__code__", None)
         if any(map(_COLLECTIVE.search, [node.name(), *(code.co_names if code else ())])):

@@ -24,11 +24,9 @@ class ParamBuffer:
         self.bucket = bucket
         self._comm_hook = comm_hook
         self._flat = bucket.zeros()
-        self._homes = [self._home(i) for i in range(len(bucket.params))]
+        self._homes = list(map(_with_own_storage, bucket.views(self._flat)))
         self._addresses = [home.data_ptr() for home in self._homes]
-        self._own_holders = [holders(home) + 1 for home in self._homes]  # the parameter will be one more
-        owned = bucket.owned_views(bucket.shard_of(self._flat))
-        self._cuts = {i: piece for i, piece in enumerate(owned) if piece is not None and bucket.is_cut(i)}
+        self._cuts = bucket.cut_views(bucket.shard_of(self._flat))
         self._guests: dict[int, Tensor] = {}
         self._stay_put = stay_put
         self._exchange: Exchange | None = None
@@ -38,14 +36,20 @@ class ParamBuffer:
         """Point each parameter at what this rank owns of it."""
         params = self.bucket.params
         self._guests = {}  # these are views too
-        away = [i for i, param in enumerate(params) if param.data_ptr() != self._addresses[i]]
-        staying = [i for i in away if not may_move or params[i] in self._stay_put or holders(params[i]) > 1]
-        self._guests = {i: params[i].data for i in staying}
-        for i in away:
-            params[i].data = self._homes[i].copy_(params[i])
+        addresses = [param.data_ptr() for param in params]
+        if addresses != self._addresses:
+            self._move_in([i for i, address in enumerate(addresses) if address != self._addresses[i]], may_move)
         self._exchange = Exchange(self._comm_hook.share_update(self.bucket, self._flat))
         for i, piece in self._cuts.items():
             params[i].data = piece
+
+    def _move_in(self, away: list[int], may_move: bool) -> None:
+        params, homes = self.bucket.params, self._homes
+        staying = [i for i in away if not may_move or params[i] in self._stay_put or holders(params[i]) > 1]
+        self._guests = {i: params[i].data for i in staying}
+        torch._foreach_copy_([homes[i] for i in away], [params[i] for i in away])
+        for i in away:
+            params[i].data = homes[i]
 
     def close(self) -> None:
         """Make the parameters whole again."""
@@ -60,7 +64,7 @@ class ParamBuffer:
 
     def finish_on_first_use(self) -> None:
         # A use through a view that user code has kept cannot be seen.
-        has_views = any(holders(home) > own for home, own in zip(self._homes, self._own_holders, strict=True))
+        has_views = any(holders(home) > 2 for home in self._homes)  # the home itself, and its parameter
         if self._guests or has_views or any(type(param) is not nn.Parameter for param in self.bucket.params):
             self.finish()
         else:
@@ -88,7 +92,9 @@ class ParamBuffer:
             if param.data_ptr() == address:
                 param.data = param.data.clone()
 
-    def _home(self, i: int) -> Tensor:
-        start, size = self.bucket.layout.offsets[i], self.bucket.layout.sizes[i]
-        # Through DLPack the slice gets a storage of its own, so saving or copying it does not take the whole bucket.
-        return self.bucket.shaped(i, from_dlpack(to_dlpack(self._flat[start : start + size])))
+
+def _with_own_storage(view: Tensor) -> Tensor:
+    """The same memory, through DLPack, so that saving or copying it does not take the whole bucket."""
+    alone = from_dlpack(to_dlpack(view))
+    # Some versions change the strides of dimensions of size 1.
+    return alone if alone.stride() == view.stride() else alone.as_strided_(view.shape, view.stride())

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from lightning_coll.comm.backend import Communicator
 from lightning_coll.comm.control import ControlChannel
-from lightning_coll.engines.parallel.autograd import arrival_order
+from lightning_coll.engines.parallel.autograd import accumulators, arrival_order
 from lightning_coll.engines.parallel.buckets import Bucket, Buckets, SparseGradient
 from lightning_coll.engines.parallel.grad_buffer import GradBuffer
 from lightning_coll.engines.parallel.other_collectives import OtherCollectives
@@ -19,6 +18,7 @@ from lightning_coll.engines.parallel.replicas import average, check_same
 from lightning_coll.engines.parallel.sharded_grad_buffer import ShardedGradBuffer
 from lightning_coll.errors import RankMismatchError
 from lightning_coll.process.call_site import user_line
+from lightning_coll.process.garbage import collector_paused
 
 # Many times faster than torch.cuda.current_stream. A build without CUDA lacks it.
 _raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
@@ -45,8 +45,9 @@ class Reducer:
         self._kind: Callable[[Tensor], Hashable] = lambda _: None
         self._plans: dict[tuple[bool, ...], tuple[str, dict[Bucket, int]]] = {}
         self._unsettled: set[Bucket] = set()
-        self._accumulators: dict[Tensor, Any] = {}
-        self._hooks: dict[Tensor, RemovableHandle] = {}
+        self._accumulators: set[Any] = set()
+        self._hooks: dict[Tensor, int] = {}
+        """The key of our hook in each parameter's table of hooks."""
         self._tables: list[Any] = []
         # The current round
         self._call = ""
@@ -62,9 +63,8 @@ class Reducer:
         self.grads = grads
 
     def close(self, keep_last: bool) -> None:
-        self._tables.clear()
         while self._hooks:
-            self._hooks.popitem()[1].remove()
+            self._tables.pop().pop(self._hooks.popitem()[1], None)
         self._accumulators.clear()
         self.grads.close(keep_last)
 
@@ -88,11 +88,12 @@ class Reducer:
         else:
             self.buckets.add([param for run in runs for param in run], self._kind)
 
+    @collector_paused()
     def place(self, loss: Tensor | None = None) -> None:
         """Give every trainable parameter a bucket. Collective."""
-        trainable = [param for param in self.names if param.requires_grad]
-        check_same(self._control, "trainable parameters", {self.names[param]: "trainable" for param in trainable})
-        if new := [param for param in trainable if self._lacks_bucket(param)]:
+        trainable = [name for param, name in self.names.items() if param.requires_grad]
+        check_same(self._control, "trainable parameters", dict.fromkeys(trainable, "trainable"))
+        if new := [param for param in self.names if param.requires_grad and self._lacks_bucket(param)]:
             order = self._control.broadcast("order of gradients", arrival_order(new, loss))
             self.buckets.add([new[i] for i in order], self._kind)
 
@@ -103,27 +104,32 @@ class Reducer:
         """The name of the round's call, and after how many gradients each of its buckets is full."""
         trainable = tuple([param.requires_grad for param in self.names])
         if trainable not in self._plans:
-            self.place(loss)
-            self._pin_streams()
-            for param, place in self.buckets.places.items():
-                if param.requires_grad and param not in self._hooks:  # a frozen one cannot be hooked until it thaws
-                    self._hooks[param] = param.register_post_accumulate_grad_hook(partial(self._on_gradient, *place))
-                    self._tables.append(self._hooks[param].hooks_dict_ref())
-            counts = {bucket: sum(param.requires_grad for param in bucket.params) for bucket in self.buckets}
+            with collector_paused():
+                self.place(loss)
+                self._pin_streams()
+                counts = {bucket: self._hook_trainable(bucket) for bucket in self.buckets}
             # Ranks that have frozen different parameters are then in different calls.
             call = "gradient exchange" + f" (trainable set {len(self._plans)})" * bool(self._plans)
             self._plans[trainable] = call, {bucket: count for bucket, count in counts.items() if count}
         return self._plans[trainable]
 
+    def _hook_trainable(self, bucket: Bucket) -> int:
+        """Returns how many there are. A frozen parameter cannot be hooked until it thaws."""
+        trainable, hook = [param for param in bucket.params if param.requires_grad], partial(self._on_gradient, bucket)
+        for param in trainable:
+            if param not in self._hooks:
+                handle = param.register_post_accumulate_grad_hook(hook)
+                self._hooks[param] = handle.id
+                self._tables.append(handle.hooks_dict_ref())
+        return len(trainable)
+
+    @collector_paused()
     def _pin_streams(self) -> None:
         """Hooks run on the CUDA stream of their accumulator node. Keeping the nodes keeps that the training stream.
 
         Not before the first batch: a node from the default stream would spoil the capture of a CUDA graph.
         """
-        with torch.enable_grad():
-            for param in self.names:
-                if param.requires_grad and param not in self._accumulators:
-                    self._accumulators[param] = torch.autograd.graph.get_gradient_edge(param).node
+        self._accumulators.update(accumulators([param for param in self.names if param.requires_grad]))
 
     # Between rounds
 
@@ -225,23 +231,22 @@ class Reducer:
         hooked: set[Tensor] = set()
         if max(map(len, self._tables), default=0) <= 1:
             return hooked
-        for param, handle in self._hooks.items():
-            table = handle.hooks_dict_ref()
-            if table and len(table) > 1:
-                table[handle.id] = table.pop(handle.id)  # autograd reads the plain dict, which move_to_end leaves alone
+        for (param, key), table in zip(self._hooks.items(), self._tables, strict=True):
+            if len(table) > 1:
+                table[key] = table.pop(key)  # autograd reads the plain dict, which move_to_end leaves alone
                 hooked.add(param)
         return hooked
 
-    def _on_gradient(self, bucket: Bucket, i: int, param: Tensor) -> None:
+    def _on_gradient(self, bucket: Bucket, param: Tensor) -> None:
         awaited, stream = self._awaited, self._stream
         if stream is not None and awaited is not None and _raw_stream(stream.device_index) != stream.cuda_stream:
             # A hook runs on the stream where its accumulator was made, such as that of a CUDA graph's capture. A bucket
             # mixes many parameters' gradients, so all its work must be on one stream.
             stream.wait_stream(torch.cuda.current_stream(stream.device))
             with torch.cuda.stream(stream):
-                return self._on_gradient(bucket, i, param)
+                return self._on_gradient(bucket, param)
         if bucket in self.grads.missing:
-            self.grads.set_aside(bucket, i)
+            self.grads.set_aside(*self.buckets.places[param])
         if awaited is None or bucket not in awaited:
             self.has_local = True
             return

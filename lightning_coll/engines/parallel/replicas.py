@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from itertools import compress
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
@@ -18,6 +20,7 @@ from lightning_coll.engines.parallel.digest import checksums, tree_digest
 from lightning_coll.engines.parallel.layout import split
 from lightning_coll.engines.parallel.shardable import is_plain
 from lightning_coll.errors import ConfigError, RankMismatchError
+from lightning_coll.process.garbage import collector_paused
 from lightning_coll.ranks import get_device
 
 _CHUNK_BYTES = 2**23
@@ -35,10 +38,11 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 def trained_parameters(module: nn.Module, optimizers: Sequence[Optimizer]) -> dict[Tensor, str]:
     """The shared parameters, and those that only an optimizer knows of."""
-    names, known = shared_parameters(module), set(module.parameters())
+    names = shared_parameters(module)
+    known = set(map(id, module.parameters() if _ignored(module) else names))
     for number, optimizer in enumerate(optimizers):
         for position, param in enumerate(parameters_of(optimizer)):
-            if param not in known:
+            if id(param) not in known:
                 names.setdefault(param, f"parameter {position} of optimizer {number}")
     return names
 
@@ -73,13 +77,14 @@ def check_same_shapes(module: nn.Module, control: ControlChannel, with_buffers: 
         if type(tensor).__name__ == "DTensor":
             raise ConfigError(f"{name!r} is a DTensor, but every rank must hold it whole. Use ModelParallelStrategy.")
     tensors |= buffers if with_buffers else {}
-    check_same(control, "models", {name: f"{t.dtype}{list(t.shape)}" for name, t in tensors.items()})
+    describe = cache(lambda dtype, shape: f"{dtype}{list(shape)}")
+    check_same(control, "models", {name: describe(t.dtype, t.shape) for name, t in tensors.items()})
 
 
 def check_same(control: ControlChannel, subject: str, facts: Mapping[str, str]) -> None:
     """Raise on every rank, naming the first entry that differs, unless all ranks hold the same ``facts``."""
     call = f"comparison of {subject}"
-    key = int(tree_digest(list(facts.items()))[:15], 16)
+    key = int(tree_digest(["\0".join(facts), "\0".join(facts.values())])[:15], 16)
     largest, negated_smallest = control.all_max(call, [key, -key])
     if largest == -negated_smallest:
         return
@@ -98,7 +103,7 @@ def check_same(control: ControlChannel, subject: str, facts: Mapping[str, str]) 
 
 def broadcast(tensors: Sequence[Tensor], comm: Communicator, label: str) -> None:
     """Give every rank the first rank's values."""
-    if comm.size > 1:
+    if comm.size > 1 and tensors:
         _in_chunks(tensors, comm, lambda flat: comm.broadcast(flat.view(torch.uint8), 0, label).wait())
 
 
@@ -146,8 +151,8 @@ def differing(tensors: Mapping[str, Tensor], comm: Communicator, device: torch.d
 def writable(tensor: Tensor, like: Tensor | None = None) -> Tensor:
     """A view of ``tensor``'s distinct elements; of a copy, if given the tensor that it is ``like``."""
     # .data: a graph that is still alive may have saved the tensor, and would refuse a new version.
-    data = tensor.data
-    for dim, stride in enumerate((tensor if like is None else like).stride()):
+    data, strides = tensor.data, (tensor if like is None else like).stride()
+    for dim, stride in enumerate(strides if 0 in strides else ()):
         if stride == 0 and data.shape[dim] > 1:  # an expanded tensor cannot be written as a whole
             data = data.narrow(dim, 0, 1)
     return data
@@ -159,13 +164,14 @@ def to_host(tree: Any) -> Any:
 
 
 @torch.no_grad()
+@collector_paused()
 def _in_chunks(tensors: Sequence[Tensor], comm: Communicator, change: Callable[[Tensor], None]) -> None:
     for chunk in _chunks(tensors):
-        flat = torch.cat([tensor.reshape(-1) for tensor in chunk])
+        # Flattening a single tensor would not copy it.
+        flat = _flatten_dense_tensors(chunk) if len(chunk) > 1 else torch.cat([chunk[0].reshape(-1)])
         flat = flat if comm.is_gloo else flat.to(get_device())  # NCCL takes nothing from host memory
         change(flat)
-        pieces = flat.split([tensor.numel() for tensor in chunk])
-        torch._foreach_copy_(chunk, [piece.view(tensor.shape) for tensor, piece in zip(chunk, pieces, strict=True)])
+        torch._foreach_copy_(chunk, _unflatten_dense_tensors(flat, chunk))
 
 
 def _chunks(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:

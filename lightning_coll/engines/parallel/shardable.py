@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn, optim
+from torch.cuda import is_initialized
 
 from lightning_coll.process.versions import SCRIPT_MODULE
 
@@ -53,14 +54,14 @@ def holders(tensor: Tensor) -> int:
 def unshardable(params: Iterable[Tensor], names: Mapping[Tensor, str]) -> str:
     """Why updating slices of ``params`` would not be the same as updating them whole; empty if it would."""
     params = dict.fromkeys(params)
-    if any(param.requires_grad and param.numel() and param not in names for param in params):
-        return "it trains a tensor that no model has, or that _ddp_params_and_buffers_to_ignore keeps to its rank"
     known = [param for param in params if param in names]
+    if len(known) < len(params) and any(p.requires_grad and p.numel() and p not in names for p in params):
+        return "it trains a tensor that no model has, or that _ddp_params_and_buffers_to_ignore keeps to its rank"
     for param in known:
         if not is_plain(param):
             return f"{names[param]!r} is not a plain dense tensor"
     for first, second in pairwise(sorted(known, key=Tensor.data_ptr)):
-        if first.device == second.device and first.data_ptr() + first.nbytes > second.data_ptr():
+        if first.data_ptr() + first.nbytes > second.data_ptr() and first.device == second.device:
             return f"{names[first]!r} and {names[second]!r} are two parameters over the same memory"
     return ""
 
@@ -91,7 +92,7 @@ class GraphWatch:
         """Whether this process has held a graph at any call. Nothing tells which weights a graph reads."""
         # Each instance refers to its class, so the slow search is needed only when that count has moved.
         references = sys.getrefcount(torch.cuda.CUDAGraph)
-        if not self._found and references != self._references:
+        if not self._found and references != self._references and is_initialized():
             self._references = references
             self._found = self._has_graphed_layer() or _is_any_alive()
         return self._found

@@ -4,13 +4,15 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from lightning_coll.comm.control import ControlChannel
+from lightning_coll.engines.parallel.autograd import accumulators
 from lightning_coll.engines.parallel.buckets import Bucket, real
 from lightning_coll.engines.parallel.comm_hooks import CommHook, Exchange, OrderedHook, finish_all
 from lightning_coll.engines.parallel.grad_buffer import FullGradBuffer, GradBuffer
@@ -18,6 +20,7 @@ from lightning_coll.engines.parallel.leftovers import LastShards
 from lightning_coll.engines.parallel.placeholder import Placeholder
 from lightning_coll.errors import CollError
 from lightning_coll.process.call_site import user_line
+from lightning_coll.process.garbage import collector_paused
 from lightning_coll.ranks import get_global_rank
 
 _STAGES = 2
@@ -74,7 +77,8 @@ class _Slot:
     unsent: Tensor | None = None
     is_trained: bool = False
     is_hooked: bool = False
-    hook: tuple[Any, Any] | None = None
+    accumulator: Any = None
+    hook: RemovableHandle | None = None
 
 
 class ShardedGradBuffer(GradBuffer):
@@ -99,11 +103,16 @@ class ShardedGradBuffer(GradBuffer):
     # A round
 
     def send(self, bucket: Bucket) -> None:
-        if bucket not in self._shards:
+        if bucket in self._shards:
+            return self._send(bucket)
+        with collector_paused():
             shard = bucket.zeros(bucket.layout.shard_size)
             pieces = bucket.owned_views(shard)
             self._shards[bucket] = shard, pieces
             self._slots[bucket] = [_Slot(bucket, i, param, pieces[i]) for i, param in enumerate(bucket.params)]
+            self._send(bucket)
+
+    def _send(self, bucket: Bucket) -> None:
         stage, slots = self._stages[self._turn % _STAGES], self._slots[bucket]
         self._turn += 1
         flat, views = stage.open(bucket)
@@ -119,10 +128,8 @@ class ShardedGradBuffer(GradBuffer):
         steps = self.comm_hook.reduce_scatter(bucket, flat, self._shards[bucket][0], fresh, stage.allocate)
         stage.exchange = Exchange(steps)
         self._sends[bucket] += 1
-        for slot in slots:
-            if slot.is_trained or slot.param.requires_grad:  # used or not: another rank may have used it
-                slot.is_trained = True
-                self._cover(slot)
+        # Used or not: another rank may have used it.
+        self._cover([slot for slot in slots if slot.is_trained or slot.param.requires_grad])
 
     def drain(self) -> None:
         for turn in range(self._turn, self._turn + _STAGES):
@@ -132,12 +139,11 @@ class ShardedGradBuffer(GradBuffer):
     def publish(self) -> None:
         for bucket, missing in self.missing.items():
             for slot in self._slots[bucket]:
-                if slot.i in missing:
+                if missing and slot.i in missing:
                     if slot.unsent is None:
                         _remove_placeholder(slot)
                 elif not slot.is_trained and slot.param.grad is None:  # frozen after it had got its gradient
-                    slot.is_trained = True
-                    self._cover(slot)
+                    self._cover([slot])
 
     def owned(self, bucket: Bucket) -> tuple[Tensor, list[Tensor | None]] | None:
         if bucket not in self.missing:
@@ -161,7 +167,7 @@ class ShardedGradBuffer(GradBuffer):
             self._follow(slot)
         if (gradient := slot.param.grad) is not None:
             slot.unsent = gradient
-            self._cover(slot)
+            self._cover([slot])
 
     def edits(self) -> int:
         edits, self._edits = self._edits, set()
@@ -189,8 +195,8 @@ class ShardedGradBuffer(GradBuffer):
         while self._slots:
             for slot in self._slots.popitem()[1]:
                 if slot.hook is not None:
-                    slot.hook[1].remove()
-                slot.hook = slot.spare = None
+                    slot.hook.remove()
+                slot.accumulator = slot.hook = slot.spare = None
         self._shards.clear()
 
     def _sent_slots(self) -> list[_Slot]:
@@ -236,20 +242,27 @@ class ShardedGradBuffer(GradBuffer):
 
     # Placeholders
 
-    def _cover(self, slot: _Slot) -> None:
-        param = slot.param
-        if slot.placeholder is None:
-            # The count's own argument is the second reference.
-            if slot.spare is None or slot.spare.is_touched or sys.getrefcount(slot.spare) > 2:
-                slot.spare = Placeholder(param, partial(self._fetch, slot))
-            slot.placeholder = slot.spare
-        param.grad = slot.placeholder
-        if not slot.is_hooked and param.requires_grad:
+    def _cover(self, slots: list[_Slot]) -> None:
+        unhooked, fetch = [], self._fetch
+        for slot in slots:
+            if slot.placeholder is None:
+                # The count's own argument is the second reference.
+                if slot.spare is None or slot.spare.is_touched or sys.getrefcount(slot.spare) > 2:
+                    slot.spare = Placeholder(slot.param, MethodType(fetch, slot))
+                slot.placeholder = slot.spare
+            slot.param.grad, slot.is_trained = slot.placeholder, True
+            if not slot.is_hooked and slot.param.requires_grad:
+                unhooked.append(slot)
+        if unhooked:
+            self._hook(unhooked)
+
+    def _hook(self, slots: list[_Slot]) -> None:
+        before_accumulating = self._before_accumulating
+        for slot, node in zip(slots, accumulators([slot.param for slot in slots]), strict=True):
             if slot.hook is not None:
-                slot.hook[1].remove()
-            with torch.inference_mode(False), torch.enable_grad():
-                node = torch.autograd.graph.get_gradient_edge(param).node
-            slot.hook, slot.is_hooked = (node, node.register_prehook(partial(self._before_accumulating, slot))), True
+                slot.hook.remove()
+            slot.hook = node.register_prehook(MethodType(before_accumulating, slot))
+            slot.accumulator, slot.is_hooked = node, True
 
     def _before_accumulating(self, slot: _Slot, _gradients: Any) -> None:
         if slot.placeholder is not None:
@@ -293,7 +306,7 @@ class ShardedGradBuffer(GradBuffer):
         if slot.piece is not None:
             slot.piece.copy_(bucket.owned_part(i, gradient.detach()))
         self.missing[bucket].discard(i)
-        self._cover(slot)
+        self._cover([slot])
 
 
 def _stale(culprit: str) -> CollError:

@@ -20,6 +20,7 @@ from lightning_coll.engines.parallel.replicas import parameters_of
 from lightning_coll.engines.parallel.shardable import GraphWatch, immovable, is_compiled, is_elementwise, unshardable
 from lightning_coll.engines.parallel.sharded_state import StateGuard, guard_of, is_sharded, shard_state
 from lightning_coll.engines.parallel.state_dtypes import wrapped_optimizers
+from lightning_coll.process.garbage import collector_paused
 from lightning_coll.process.logs import get_logger
 
 log = get_logger(__name__)
@@ -138,7 +139,8 @@ class ShardedUpdate:
         optimizer.state, self._stepping = self.guard(optimizer).held, optimizer  # type: ignore[assignment]
         for bucket in buckets:
             if bucket not in self._weights:  # one at a time, or all the weights would exist twice
-                self._weights[bucket] = ParamBuffer(bucket, self._reducer.grads.comm_hook, self._stay_put)
+                with collector_paused():
+                    self._weights[bucket] = ParamBuffer(bucket, self._reducer.grads.comm_hook, self._stay_put)
             weights, params, owned = self._weights[bucket], bucket.params, self._reducer.grads.owned(bucket)
             self._open.append((weights, [param.grad for param in params]))
             weights.open(may_move=not self._has_graphs)
