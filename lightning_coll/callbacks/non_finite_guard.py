@@ -11,6 +11,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_coll.comm.control import ControlChannel, Rider, Seat
+from lightning_coll.engines.parallel.reducer import Reducer
 from lightning_coll.engines.parallel.replicas import SharedBuffers, writable
 from lightning_coll.errors import ConfigError, NonFiniteError
 from lightning_coll.process import readers
@@ -43,6 +45,15 @@ class FiniteLog:
         self._sums: list[Tensor] = []
         self._pages: deque[_Page] = deque()
 
+    @property
+    def last_label(self) -> str | None:
+        """Of what has yet to be sent."""
+        return self._labels[-1] if self._labels else None
+
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._pages)
+
     def note(self, label: str, tensor: Tensor) -> None:
         """One pass over ``tensor``: a sum is finite only if all its terms are."""
         values = tensor.detach()
@@ -73,12 +84,29 @@ class FiniteLog:
             yield step, [] if finite.all() else list(compress(labels, (~finite).tolist()))
 
 
+class _Ride:
+    """Asks on the frame that ends the gradient exchange whether any rank has doubts, which saves a frame per step."""
+
+    def __init__(self, control: ControlChannel, reducer: Reducer, has_doubts: Callable[[], bool]) -> None:
+        self._reducer, self._rounds = reducer, reducer.rounds
+        self.rider = Rider(Seat.NON_FINITE, lambda: [reducer.in_round or has_doubts()])
+        self.rider.join(control)
+
+    def __reduce__(self) -> tuple:
+        return type(None), ()  # a copy of the callback has no part in this run
+
+    def clears_step(self) -> bool:
+        """Whether gradients were averaged since the last call, and no rank had doubts. All ranks get one answer."""
+        before, self._rounds = self._rounds, self._reducer.rounds
+        return before != self._rounds and not self.rider.agreed[0]
+
+
 class NonFiniteGuard(Callback):
     """Look at each rank's loss and gradients before they are averaged, which would hide where a NaN came from.
 
     Args:
         action: ``"stop"`` raises ``NonFiniteError`` on every rank. ``"skip"`` leaves out that optimizer step on every
-            rank, at the price of one wait for the GPU per step.
+            rank, at the price of one wait for the GPU and one more exchange per step.
         max_skips: How many steps of the run may be skipped before it stops after all.
     """
 
@@ -87,11 +115,15 @@ class NonFiniteGuard(Callback):
         self.max_skips: int = read_argument(self, "max_skips", max_skips, readers.index)
         self.skipped = 0
         self._hooks: dict[Tensor, Any] = {}
+        self._ride: _Ride | None = None
         self._reset()
 
     def _reset(self) -> None:
         while self._hooks:
             self._hooks.popitem()[1].remove()
+        if self._ride is not None:
+            self._ride.rider.leave()
+        self._ride = None
         self._log = FiniteLog()
         self._unhooked: dict[Tensor, str] = {}
         self._finding: tuple[int, str] | None = None
@@ -115,7 +147,11 @@ class NonFiniteGuard(Callback):
         self._unhooked = {param: name for name, param in pl_module.named_parameters()}
         self._buffers = SharedBuffers(pl_module) if self.action == "skip" else None
         strategy.context.events.unscaled_loss.around(Order.CALLBACKS, self._note_loss)
-        strategy.parallel.core.vetoes.append(lambda _: self._judge(strategy, may_skip=self.action == "skip"))
+        strategy.parallel.core.vetoes.append(lambda _: self._veto(strategy))
+        control, sync = strategy.context.control, strategy.parallel.core.bucketed
+        # Under torch's wrapper the frame comes before backward, and under local SGD it stays within a site.
+        if sync is not None and sync.control is control and Seat.NON_FINITE not in control.riders:
+            self._ride = _Ride(control, sync.reducer, partial(self._has_doubts, strategy))
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
@@ -162,12 +198,24 @@ class NonFiniteGuard(Callback):
         self._read(strategy, wait=True)
         self._judge(strategy, may_skip=False)
 
+    def _has_doubts(self, strategy: CollStrategy) -> bool:
+        if self._log.last_label == _LOSS:  # a loss is reported with its gradients
+            return True
+        self._log.send(strategy.context.trainer.global_step)
+        self._read(strategy, wait=False)
+        return self._finding is not None or (self.action == "skip" and self._log.has_unread)
+
+    def _veto(self, strategy: CollStrategy) -> bool:
+        self._stepped = True
+        if self._ride is not None and self._ride.clears_step():
+            return False
+        return self._judge(strategy, may_skip=self.action == "skip")
+
     def _judge(self, strategy: CollStrategy, may_skip: bool) -> bool:
         """Agree on whether any rank has found something; return whether to skip the step."""
         trainer = strategy.context.trainer
         self._log.send(trainer.global_step)
         self._read(strategy, wait=may_skip)
-        self._stepped = True
         if not strategy.context.control.all_max("NonFiniteGuard", [self._finding is not None])[0]:
             return False
         report = self._report(strategy)

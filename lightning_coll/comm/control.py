@@ -2,13 +2,14 @@
 
 Every message starts with one frame of a fixed size that carries a hash of the call. Ranks that are in different
 calls therefore still exchange matching frames, and all of them raise instead of hanging or mixing data. The frame
-also carries requests to stop and to reduce logged values, which thus cost no message of their own.
+also carries requests to stop and each ``Rider``'s values, which thus cost no message of their own.
 """
 
 import hashlib
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from enum import IntEnum
 from functools import lru_cache, partial
 from typing import TypeVar
 
@@ -24,7 +25,37 @@ from lightning_coll.process.call_site import user_line
 T = TypeVar("T")
 _AllMax = Callable[[Sequence[int]], list[int]]
 
-_FRAME_SIZE = 16
+_FRAME_SIZE = 24
+_SEAT_SIZE = 3
+
+
+class Seat(IntEnum):
+    """Where in a frame a rider's values lie. Fixed, so that frames match whichever riders a rank has."""
+
+    LOGGED_VALUES = 3
+    NON_FINITE = LOGGED_VALUES + _SEAT_SIZE
+
+
+_HEADER_SIZE = max(Seat) + _SEAT_SIZE
+
+
+class Rider:
+    """A few integers that travel with every frame. A rank without the rider counts as zeros."""
+
+    def __init__(self, seat: Seat, read: Callable[[], Sequence[int]]) -> None:
+        self._control: ControlChannel | None = None
+        self.seat, self.read = seat, read
+        """``read`` is called as each frame leaves. It must neither communicate nor wait for a GPU."""
+        self.agreed: list[int] = [0] * _SEAT_SIZE
+        """The maxima from the last frame: equal on all ranks at the same point of the program."""
+
+    def join(self, control: "ControlChannel") -> None:
+        self._control, control.riders[self.seat] = control, self
+
+    def leave(self) -> None:
+        control, self._control = self._control, None
+        if control is not None:
+            control.riders.pop(self.seat, None)
 
 
 class ControlChannel:
@@ -38,10 +69,7 @@ class ControlChannel:
         """Set to a signal number, from anywhere, to ask all ranks to stop."""
         self.agreed_stop = 0
         """The largest request seen by the last frame: equal on all ranks at the same point of the program."""
-        self.log_request = 0
-        """Set above zero while this rank has logged values that the others must help to reduce."""
-        self.agreed_log = 0
-        """As ``agreed_stop``, for ``log_request``."""
+        self.riders: dict[Seat, Rider] = {}
         self.frames = 0
         """Frames finished so far."""
 
@@ -54,13 +82,18 @@ class ControlChannel:
         ``shown`` stands for the call and its line in reports; unlike ``call``, it may differ between ranks.
         """
         key = _hash(call)
-        frame = [key, -key, self.stop_request, self.log_request, *map(int, values)]
-        largest, negated_smallest, stop, log, *result = self._unchecked_max(shown or call, frame)
-        if largest != -negated_smallest:
+        frame = [key, -key, self.stop_request, *[0] * (_HEADER_SIZE - 3), *map(int, values)]
+        for seat, rider in self.riders.items():
+            own = rider.read()
+            frame[seat : seat + len(own)] = own
+        frame = self._unchecked_max(shown or call, frame)
+        if frame[0] != -frame[1]:
             raise self._mismatch(call, shown)
-        self.agreed_stop, self.agreed_log = stop, log
+        self.agreed_stop = frame[2]
+        for seat, rider in self.riders.items():
+            rider.agreed = frame[seat : seat + _SEAT_SIZE]
         self.frames += 1
-        return result
+        return frame[_HEADER_SIZE:]
 
     def any_of(self, call: str, flags: Sequence[bool]) -> list[bool]:
         """OR any number of flags. Unchecked: it must directly follow ``all_max``."""

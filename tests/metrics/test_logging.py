@@ -232,7 +232,7 @@ def test_all_values_of_a_step_cost_one_exchange_and_no_wait_for_the_device(backe
         collectives, frames, waits = found[0]
         assert frames == 1
         assert found[1] == found[20]
-        assert found[20] in ([collectives + 1, frames, waits], [collectives + 1, frames + 1, waits])
+        assert found[20] == [collectives + 1, frames, waits]
 
 
 def two_ways(module, batch, batch_idx):

@@ -1,4 +1,4 @@
-"""Reduces named scalars, each over the ranks that hold it: one control frame, and one collective for all values.
+"""Reduces named scalars, each over the ranks that hold it: one control frame, and one all-reduce for all values.
 
 Names travel only when ranks hold different ones. Values stay on the device, so the host never waits for it.
 """
@@ -35,7 +35,7 @@ class Label(NamedTuple):
 
 class Entry(NamedTuple):
     label: Label
-    value: Tensor | None = None
+    value: Tensor | float | None = None
     weight: Tensor | float = 1.0
 
 
@@ -46,9 +46,7 @@ def reduce_by_name(
 
     A rank that has not ``arrived`` needs results early. The others repeat the call until all have.
     """
-    entries = sorted(entries, key=lambda entry: entry.label[:2])
-    labels = [entry.label for entry in entries]
-    mark = _hash(tuple(label[:2] for label in labels))
+    labels, mark = _labels(entries), mark_of(entries)
     largest, negated_smallest, any_news, any_early = group.control.all_max(
         CALL, [mark, -mark, news, not arrived], shown
     )
@@ -56,9 +54,21 @@ def reduce_by_name(
         return [], not any_early
     if largest != -negated_smallest:
         labels = _union(group.ranks, group.control.gather(CALL, labels), labels)
-    scalars = [label for label in labels if label.op in _NEUTRAL]
-    values = dict(zip((label.key for label in scalars), _reduce(group, scalars, entries), strict=True))
-    return [(label, values.get(label.key)) for label in labels], not any_early
+    return _reduce(group, labels, entries, shown), not any_early
+
+
+def mark_of(entries: Sequence[Entry]) -> int:
+    """Equal among ranks that hold the same keys with the same ops. Never negative."""
+    return _hash(frozenset(entry.label[:2] for entry in entries))
+
+
+def reduce_alike(group: Group, entries: Sequence[Entry], shown: str) -> list[tuple[Label, Any]]:
+    """As ``reduce_by_name`` with no frame, for ranks that have learned that their marks are equal."""
+    return _reduce(group, _labels(entries), entries, shown)
+
+
+def _labels(entries: Sequence[Entry]) -> list[Label]:
+    return sorted((entry.label for entry in entries), key=lambda label: label[:2])
 
 
 def _union(ranks: Sequence[int], by_rank: Sequence[Sequence[Label]], own: Sequence[Label]) -> list[Label]:
@@ -77,40 +87,47 @@ def _union(ranks: Sequence[int], by_rank: Sequence[Sequence[Label]], own: Sequen
 
 
 @torch.no_grad()
-def _reduce(group: Group, labels: Sequence[Label], entries: Sequence[Entry]) -> list[Tensor]:
-    """Gather all values and fold them here: one message serves every op, and every rank gets the same bits."""
-    if not labels:
-        return []
-    own = {entry.label.key: entry for entry in entries}
-    table = torch.zeros(group.size, 2, len(labels), dtype=torch.float64, device=group.device)
-    for label, value, weight in zip(labels, table[group.rank, 0], table[group.rank, 1], strict=True):
-        entry = own.get(label.key)
-        if entry is None or entry.value is None:
-            value.fill_(_NEUTRAL[label.op])
-        else:
-            _store(value, entry.value)
-            _store(weight, entry.weight)
-    group.comm.all_gather(table.view(-1), CALL).wait()
-    results: list[Tensor] = []
-    for op, alike in groupby(labels, key=lambda label: label.op):
-        values, weights = table[:, :, len(results) : len(results) + len(list(alike))].unbind(1)
-        results.extend(_fold(op, values, weights))
-    return [result.to(label.dtype, copy=True) for label, result in zip(labels, results, strict=True)]
+def _reduce(group: Group, labels: Sequence[Label], entries: Sequence[Entry], shown: str) -> list[tuple[Label, Any]]:
+    """One sum serves every op. For a minimum or maximum, each rank fills a row of its own among zeros."""
+    own = {entry.label.key: entry for entry in entries if entry.value is not None}
+    means, sums, maxima, minima = (
+        [own.get(label.key) or Entry(label, neutral, 0.0) for label in labels if label.op == op]
+        for op, neutral in _NEUTRAL.items()
+    )
+    rows, extremes = means + sums + maxima + minima, len(maxima) + len(minima)
+    if not rows:
+        return [(label, None) for label in labels]
+    before, after = group.rank * extremes, (group.size - 1 - group.rank) * extremes
+    table = _vector([*(row.weight for row in means), *(row.value for row in rows)], group.device)
+    if extremes:
+        table = torch.cat([table[:-extremes], torch.nn.functional.pad(table[-extremes:], (before, after))])
+    weights, reduced = table[: len(means)], table[len(means) :]
+    weighted = reduced[: len(means)].masked_fill_(weights == 0, 0).mul_(weights)  # an empty batch's mean is NaN
+    group.comm.sum(table, shown).wait()
+    weighted.div_(weights)
+    if extremes:
+        by_rank = reduced[len(rows) - extremes :].view(group.size, extremes)
+        by_rank[0] = torch.cat([by_rank[:, : len(maxima)].amax(0), by_rank[:, len(maxima) :].amin(0)])
+    results = {row.label.key: reduced[i].to(row.label.dtype, copy=True) for i, row in enumerate(rows)}
+    return [(label, results.get(label.key)) for label in labels]
 
 
-def _store(slot: Tensor, value: Tensor | float) -> None:
-    if isinstance(value, Tensor) and value.device == slot.device:
-        slot.copy_(value.reshape(()))
-    else:
-        slot.fill_(float(value))  # a copy from the host's memory would wait for the GPU
+def _vector(scalars: Sequence[Any], device: torch.device) -> Tensor:
+    """In float64. Numbers are filled in, since a copy from the host's memory would wait for the GPU."""
 
+    def kind(scalar: Any) -> torch.dtype | float:
+        return scalar.dtype if isinstance(scalar, Tensor) and scalar.device == device else float(scalar)
 
-def _fold(op: str, values: Tensor, weights: Tensor) -> Tensor:
-    if op == "mean":  # the mean of an empty batch is NaN, and must not count
-        return torch.where(weights != 0, values * weights, 0).sum(0) / weights.sum(0)
-    return values.sum(0) if op == "sum" else values.amax(0) if op == "max" else values.amin(0)
+    return torch.cat(
+        [
+            torch.stack([scalar.reshape(()) if scalar.dim() else scalar for scalar in run]).double()
+            if isinstance(value, torch.dtype)
+            else torch.full((len(list(run)),), value, dtype=torch.float64, device=device)
+            for value, run in groupby(scalars, kind)
+        ]
+    )
 
 
 @lru_cache(maxsize=256)
-def _hash(names: tuple[tuple[str, ...], ...]) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(names).encode(), digest_size=7).digest(), "big")
+def _hash(names: frozenset[tuple[str, ...]]) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(sorted(names)).encode(), digest_size=7).digest(), "big")

@@ -74,8 +74,9 @@ class TrainingBarrier(_StoreBarrier):
     Ranks that do not make it do nothing: the thread answers for them, once they have gone past that place.
     """
 
-    def __init__(self, control: ControlChannel, name: int, batch: Callable[[], int]) -> None:
-        self._batch, self._channel = batch, getattr(control.process_group, "group_name", "")
+    def __init__(self, control: ControlChannel, name: int, progress: Callable[[], int]) -> None:
+        """``progress`` rises as each batch starts, and as its step ends."""
+        self._progress, self._channel = progress, getattr(control.process_group, "group_name", "")
         self._waiting_at: list[Any] = []
         self._answered = ""
         super().__init__(control, name, self._answer, period_s=0.5)
@@ -90,7 +91,7 @@ class TrainingBarrier(_StoreBarrier):
 
     def _place(self) -> list[int]:
         """A control message counts from its start, as a rank that has gone on gets stuck in the next one."""
-        return [self._batch(), turns().get(self._channel, 0)]
+        return [self._progress(), turns().get(self._channel, 0)]
 
     def _answer(self) -> None:
         point = self._store.get("asked").decode() if self._store.check(["asked"]) else ""

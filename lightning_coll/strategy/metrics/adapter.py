@@ -15,6 +15,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
+from lightning_coll.comm.groups import Group, groups
 from lightning_coll.engines.metrics import tensors
 from lightning_coll.engines.metrics.store_barrier import TrainingBarrier, propose_barrier_id
 from lightning_coll.process.call_site import outwards, user_line_among
@@ -29,26 +30,23 @@ from lightning_coll.strategy.metrics.evaluation import Evaluation
 from lightning_coll.strategy.metrics.logged_values import LoggedValues
 from lightning_coll.strategy.metrics.monitors import Monitors
 from lightning_coll.strategy.metrics.should_stop import ShouldStop
+from lightning_coll.strategy.metrics.step_plan import Point, StepPlan
 
 log = get_logger(__name__)
 
 READ_PATIENCE_S = 60.0
 """A read within a step gives up on a rank that has neither read nor gone past after this long."""
 
-_AFTER_STEP, _AFTER_HOOKS, _SHOULD_STOP = 1, 2, 3
-"""The points of a training batch. Ranks meet at those up to the latest that any of them has needed.
-
-Requests ride on control frames that are sent anyway, so a run that logs nothing sends nothing.
-"""
+_END_OF_BATCH = "the end of the training batch"
 _BELOW_THE_READER = ("lightning_coll.strategy", "lightning.pytorch.trainer", "torch._dynamo")
 
 
 class MetricsAdapter(Adapter):
     """Decides when logged values are reduced."""
 
-    _needed = 0
     _first_batch = True
     _has_logger = False
+    _steps_ended = 0
 
     def __init__(self, context: RunContext, evaluation: Evaluation) -> None:
         super().__init__(context)
@@ -58,8 +56,13 @@ class MetricsAdapter(Adapter):
 
     def _reset(self) -> None:
         self._values: dict[int, LoggedValues] = {}  # by the id of each loop's results
-        self._monitors, self._stop = Monitors(self.context), ShouldStop(self.context)
+        self._monitors, self._stop = Monitors(self.context, self._group), ShouldStop(self.context)
         self._barrier: TrainingBarrier | None = None
+        self._plan = StepPlan(list)
+
+    def _group(self) -> Group:
+        """On the world's channel, values would queue behind the weights, and hold up the next forward pass."""
+        return groups.side("logged values") if self.options.overlap_param_gather else groups.world
 
     def reduce(self, tensor: Any, group: Any, reduce_op: Any) -> Any:
         if not isinstance(tensor, Tensor) or self._alone("strategy.reduce"):
@@ -85,16 +88,18 @@ class MetricsAdapter(Adapter):
 
     def before_setup(self) -> None:
         trainer, events, control = self.trainer, self.context.events, self.context.control
-        control.log_request = control.agreed_log = self._needed = 0
+        self._group()  # opened while all ranks are in one place
         epoch_loop = trainer.fit_loop.epoch_loop
         for results in map(names.results, (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)):
-            self._values[id(results)] = LoggedValues(trainer, results, self._monitors.note)
+            self._values[id(results)] = LoggedValues(trainer, results, self._group, self._monitors.note)
+        self._plan = StepPlan(self._values[id(names.results(epoch_loop))].steps)
+        self._plan.rider.join(control)
         events.log_value.around(Order.METRICS, self._log, with_owner=True)
         events.read_logged_values.around(Order.METRICS, self._read, with_owner=True)
         events.fit.before(Order.METRICS, self._before_fit)
         events.around_module_hooks(Order.METRICS, "epoch_start", after=lambda: self._reduce_epoch(at_end=False))
-        events.around_module_hooks(Order.METRICS, ".on_before_backward", after=self._request_stop)
-        events.batch_processed.before(Order.METRICS, lambda: self._reduce_step(_AFTER_STEP))
+        events.around_module_hooks(Order.METRICS, ".on_before_backward", after=self._before_backward)
+        events.batch_processed.before(Order.METRICS, self._after_step)
         events.checkpoint_reads_monitor.before(Order.METRICS, self._before_callback_reads)
         events.early_stopping_check.before(Order.METRICS, self._before_callback_reads)
         events.scheduler_reads_monitor.before(Order.METRICS, self._before_scheduler_reads)
@@ -111,7 +116,8 @@ class MetricsAdapter(Adapter):
         control, fit_loop = self.context.control, self.trainer.fit_loop
         if self.context.world_size > 1 and self._barrier is None:
             (name,) = control.all_max("the start of fit", [propose_barrier_id()])
-            self._barrier = TrainingBarrier(control, name, lambda: fit_loop.total_batch_idx)
+            self._steps_ended = 0
+            self._barrier = TrainingBarrier(control, name, lambda: fit_loop.total_batch_idx + self._steps_ended)
         self._monitors.before_fit()
         self._stop.agree()
 
@@ -125,6 +131,7 @@ class MetricsAdapter(Adapter):
             self._stop.agree()
 
     def teardown(self) -> None:
+        self._plan.rider.leave()
         for closable in filter(None, (self._barrier, self._monitors, *self._values.values())):
             closable.close()
         self._reset()
@@ -137,9 +144,15 @@ class MetricsAdapter(Adapter):
 
     @torch.compiler.disable
     def _log(self, results: Any, proceed: Callable[..., None], fx: str, name: str, value: Any, **options: Any) -> None:
-        if self._values[id(results)].log(proceed, self._evaluation.batch, fx, name, value, options):
-            control, point = self.context.control, _AFTER_HOOKS if fx == "on_train_batch_end" else _AFTER_STEP
-            control.log_request = max(control.log_request, point if results.training else 0)
+        has_step = self._values[id(results)].log(proceed, self._evaluation.batch, fx, name, value, options)
+        if not (has_step and results.training):
+            return
+        if fx == "on_train_batch_end":
+            self._plan.request(Point.AFTER_HOOKS)
+        elif self._plan.backward_has_begun or not self.context.module.automatic_optimization:
+            self._plan.request(Point.AFTER_STEP)
+        else:
+            self._plan.request(Point.WITH_GRADIENTS)
 
     @torch.compiler.disable
     def _read(self, results: Any, proceed: Callable[[bool], Any], on_step: bool) -> Any:
@@ -159,7 +172,7 @@ class MetricsAdapter(Adapter):
         elif not line or line in self._lone_readers:
             return
         elif self._all_call(place, READ_PATIENCE_S):  # those that do not may be in the backward pass, and cannot answer
-            self._active.reduce(place)
+            self._reduce_within_batch(place)
         else:
             self._lone_readers.add(line)
             log.warning(
@@ -172,16 +185,26 @@ class MetricsAdapter(Adapter):
 
     # In a training batch
 
+    def _before_backward(self) -> None:
+        self._plan.backward_has_begun = True
+        self._request_stop()
+
     def _request_stop(self) -> None:
         if self._stop.is_new:
-            self.context.control.log_request = _SHOULD_STOP
+            self._plan.request(Point.SHOULD_STOP)
 
-    def _reduce_step(self, point: int) -> None:
-        self._needed = max(self._needed, self.context.control.agreed_log)
-        # Another rank's first request may still be on its way, and a logger must never get an unreduced value.
-        writes = point == _AFTER_HOOKS and self._has_logger and _writes_this_step(self.trainer)
-        if self._needed >= point or self._first_batch or writes:
-            self._active.reduce("the end of the training batch")
+    def _after_step(self) -> None:
+        self._steps_ended += 1  # a rank that waits for the values has gone past any earlier read
+        plan = self._plan
+        alike, plan.backward_has_begun = plan.take_alike(), False
+        if alike is not None and plan.needed == Point.WITH_GRADIENTS and not self._first_batch:
+            self._active.reduce_alike(_END_OF_BATCH, alike)
+        elif plan.needed or self._first_batch:
+            self._active.reduce(_END_OF_BATCH)
+
+    def _reduce_within_batch(self, place: str) -> None:
+        self._active.reduce(place)
+        self._plan.forget_names()
 
     @property
     def _is_in_training_batch(self) -> bool:
@@ -189,7 +212,7 @@ class MetricsAdapter(Adapter):
 
     def _before_callback_reads(self) -> None:
         if self._is_in_training_batch and not self.context.failing:
-            self._active.reduce("a callback reading its monitor")
+            self._reduce_within_batch("a callback reading its monitor")
             self._monitors.agree("a callback reading its monitor")
 
     def _before_scheduler_reads(self) -> None:
@@ -200,9 +223,12 @@ class MetricsAdapter(Adapter):
         if not self.trainer.training:
             return
         self._request_stop()
-        self._reduce_step(_AFTER_HOOKS)
+        # Another rank's first request may still be on its way, and a logger must never get an unreduced value.
+        writes = self._has_logger and _writes_this_step(self.trainer)
+        if self._plan.needed >= Point.AFTER_HOOKS or self._first_batch or writes:
+            self._active.reduce(_END_OF_BATCH)
         self._first_batch = False
-        if self.context.control.agreed_log == _SHOULD_STOP:
+        if self._plan.needed == Point.SHOULD_STOP:
             self._stop.agree()
         elif self._stop.is_new:
             self._stop.stop_if_all_do(self._all_call)

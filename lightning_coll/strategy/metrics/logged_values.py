@@ -11,8 +11,8 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_coll.comm.groups import groups
-from lightning_coll.engines.metrics.by_name import Entry, Label, reduce_by_name
+from lightning_coll.comm.groups import Group
+from lightning_coll.engines.metrics.by_name import Entry, Label, reduce_alike, reduce_by_name
 from lightning_coll.engines.metrics.metric_states import forget_result
 from lightning_coll.engines.metrics.sharding import BatchStatus
 from lightning_coll.errors import RankMismatchError
@@ -34,9 +34,11 @@ _LEAVES = 4096
 class LoggedValues:
     """Lightning's ``results`` still accumulate each rank's own totals, and name and route the reduced values."""
 
-    def __init__(self, trainer: Trainer, results: Any, on_unsynced: Callable[..., None]) -> None:
+    def __init__(
+        self, trainer: Trainer, results: Any, group: Callable[[], Group], on_unsynced: Callable[..., None]
+    ) -> None:
         """``on_unsynced(results, logged, weight)`` is told of the values that are not for all ranks to reduce."""
-        self._trainer, self._results, self._on_unsynced = trainer, results, on_unsynced
+        self._trainer, self._results, self._group, self._on_unsynced = trainer, results, group, on_unsynced
         self._labels: dict[str, Label] = {}
         self._steps: dict[str, Entry] = {}
         self._changed: set[str] = set()
@@ -120,9 +122,18 @@ class LoggedValues:
 
     # Reducing
 
+    def steps(self) -> list[Entry]:
+        """The step's values that have yet to be reduced."""
+        return [entry for key, entry in self._steps.items() if not self._results[key].has_reset]
+
+    def reduce_alike(self, place: str, steps: Sequence[Entry]) -> None:
+        """Reduce ``steps``, of which all ranks know that they hold the same keys."""
+        for label, value in reduce_alike(self._group(), steps, _shown(place, steps)):
+            self._publish(label, value)
+
     def reduce(self, place: str, totals: bool = False, objects: bool = False, arrived: bool = True) -> bool:
         """Reduce the step's values, and perhaps the epoch's totals and torchmetrics objects. See `reduce_by_name`."""
-        steps = [entry for key, entry in self._steps.items() if not self._results[key].has_reset]
+        steps = self.steps()
         entries, news = [], bool(steps)
         for key, label in self._labels.items() if totals else ():
             logged, is_new = self._results[key], key in self._changed
@@ -131,7 +142,7 @@ class LoggedValues:
                 entries.append(Entry(label._replace(key=_EPOCH + key), *epoch_total(logged)))
                 news |= is_new
         entries += steps
-        reduced, all_arrived = reduce_by_name(groups.world, entries, _shown(place, entries, news), news, arrived)
+        reduced, all_arrived = reduce_by_name(self._group(), entries, _shown(place, entries, news), news, arrived)
         for label, value in reduced:
             self._publish(label, value)
         return all_arrived
@@ -189,8 +200,8 @@ class LoggedValues:
         The repeated samples would have given it there, so it is about the rank's whole share.
         """
         summaries, first, self._summaries, self._first_batch = self._summaries, self._first_batch, {}, {}
-        if groups.world.control.all_max(_SUMMARIES, [bool(summaries)])[0]:
-            by_rank = groups.world.control.gather(_SUMMARIES, first)
+        if self._group().control.all_max(_SUMMARIES, [bool(summaries)])[0]:
+            by_rank = self._group().control.gather(_SUMMARIES, first)
             for (key, number), add in summaries.items():
                 if all(other.get(key, number) >= number for other in by_rank):
                     add()
@@ -199,7 +210,7 @@ class LoggedValues:
         """Give the loggers the reduced values of the loader's batches."""
         trainer, held, loader = self._trainer, self._held, self._results.dataloader_idx or 0
         rows: dict[int, dict[str, Any]] = {}
-        reduced, _ = reduce_by_name(groups.world, held, _shown("the end of the evaluation data", held), bool(held))
+        reduced, _ = reduce_by_name(self._group(), held, _shown("the end of the evaluation data", held), bool(held))
         for label, value in reduced:
             number, name, is_for_loggers = label.details
             if is_for_loggers:

@@ -15,7 +15,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from lightning_coll.comm.groups import groups
+from lightning_coll.comm.groups import Group
 from lightning_coll.engines.metrics.by_name import Entry, Label, reduce_by_name
 from lightning_coll.strategy import lightning_names as names
 from lightning_coll.strategy.context import RunContext
@@ -29,8 +29,8 @@ _ASSIGNED, _STEP, _EPOCH = 0, 2, 4
 class Monitors:
     """Takes the logged values that are not for all ranks to reduce, and reduces those that something monitors."""
 
-    def __init__(self, context: RunContext) -> None:
-        self._context = context
+    def __init__(self, context: RunContext, group: Callable[[], Group]) -> None:
+        self._context, self._group = context, group
         self._monitors: set[str] = set()
         self._watch_all = False  # the user's code steps a scheduler, and may read any key for it
         self._steps: dict[str, Entry] = {}
@@ -87,7 +87,7 @@ class Monitors:
             for logged in self._totals[training].values():
                 entries |= {} if logged.has_reset else self._total(names.results(trainer), logged)
         held = {key for entry in entries.values() for key in entry.label.details[1]}
-        reduced, _ = reduce_by_name(groups.world, list(entries.values()), place, news)
+        reduced, _ = reduce_by_name(self._group(), list(entries.values()), place, news)
         for label, value in sorted(reduced, key=lambda result: result[0].details[0]):
             level, keys = label.details
             values = dict.fromkeys(keys, value)
