@@ -302,7 +302,7 @@ class CollStrategy(DDPBase):
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self.parallel.end_training_step(super().training_step(*args, **kwargs))
+        return self.parallel.training_step(super().training_step, *args, **kwargs)
 
     @override
     def block_backward_sync(self) -> AbstractContextManager[None]:  # type: ignore[override]

@@ -20,6 +20,7 @@ from lightning_coll.engines.parallel.comm_hooks import CommHook, OrderedHook
 from lightning_coll.engines.parallel.compression import COMPRESSIONS
 from lightning_coll.engines.parallel.digest import tree_digest, without_empty_entries
 from lightning_coll.engines.parallel.grad_sync import GradSync
+from lightning_coll.engines.parallel.graph_splits import GraphSplits
 from lightning_coll.engines.parallel.invariance import refuse, require_equal_buffers
 from lightning_coll.engines.parallel.leftovers import drop_leftovers
 from lightning_coll.engines.parallel.local_sgd import LocalSGD, site_channels
@@ -70,6 +71,8 @@ class DataParallel:
         self.local_sgd: LocalSGD | None = None
         self.bucketed: BucketedSync | None = None
         self.sync = self._outside_training()
+        self.graph_splits: GraphSplits | None = None
+        """To enclose the forward pass of training, wherever buckets of ours leave during backward."""
         self._buffers: replicas.SharedBuffers | None = None
         self._comm_hook: CommHook | None = None
         self._had_group = self._has_ended = False
@@ -136,6 +139,7 @@ class DataParallel:
             )
         sync = BucketedSync(self.module, options, self.device, self.loop, hook, control, self._before_update)
         self.sync, self.bucketed, self._comm_hook = sync, sync, hook
+        self.graph_splits = GraphSplits(options) if comm.size > 1 or options.invariant else None
         for optimizer in self.optimizers:  # before user code can keep a reference to the bare state
             if sync.update and is_elementwise(optimizer):
                 sync.update.guard(optimizer)
@@ -162,7 +166,7 @@ class DataParallel:
         bucketed, has_ended = self.bucketed, self._has_ended
         self._last_order |= self.sync.state_dict()
         self.sync, self._has_ended = self._outside_training(), False
-        self.bucketed = self.wrapper = self._buffers = None
+        self.bucketed = self.wrapper = self.graph_splits = self._buffers = None
         self.vetoes.clear()
         if bucketed:
             self._last_names = bucketed.reducer.names

@@ -3,7 +3,7 @@
 import gc
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
@@ -59,7 +59,9 @@ class Replica(nn.Module):
         self._begin()
         if self._free_loop and torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None:
             self._free_loop.finish_weights()  # compiled code cannot wait for one that is on its way
-        return self._watch(self.module(*args, **kwargs))
+        core = self._free_loop.core if self._free_loop else None
+        with (core and core.graph_splits) or nullcontext():
+            return self._watch(self.module(*args, **kwargs))
 
     @never_compiled
     def _begin(self) -> None:

@@ -148,8 +148,10 @@ class ParallelAdapter(Adapter):
     def no_sync(self) -> AbstractContextManager[None]:
         return self._core.no_sync() if self._core else nullcontext()
 
-    def end_training_step(self, loss: Any) -> Any:
+    def training_step(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         core = self.core
+        with core.graph_splits or nullcontext():
+            loss = run(*args, **kwargs)
         if core.loop.is_manual():  # Lightning resets the wrapper's require_backward_grad_sync here
             core.sync.accumulating = False
         return core.loss_or_stand_in(loss)
