@@ -229,3 +229,26 @@ def test_a_link_becomes_a_copy_where_there_are_no_links(monkeypatch):
     monkeypatch.setattr(os, "symlink", refuse)
     storage.write_link("last.ckpt", "a.ckpt")
     assert Path("last.ckpt").read_bytes() == Path("a.ckpt").read_bytes()
+
+
+def test_every_kind_of_tensor_loads_as_from_torchs_own_file():
+    tied, marked = torch.randn(4, 6), torch.ones(2)
+    marked.note = "kept"
+    kinds = [torch.bool, torch.bfloat16, torch.int64, torch.uint16, torch.float8_e4m3fn, torch.complex64]
+    state = [torch.ones(3).to(dtype) for dtype in kinds for _ in range(2)]
+    state += [tied, tied.T[1:], marked, torch.ones(2, requires_grad=True), torch.nn.Parameter(torch.ones(2))]
+    state += [torch.randn(2, dtype=torch.complex64).conj(), torch.tensor(2.0), torch.zeros(0, 3)]
+    state += [torch.randn(size) for size in range(65_500, 65_560, 7)]  # around the size of the write buffer
+    archive.save({"state": state}, "ours.ckpt")
+    torch.save({"state": state}, "stock.ckpt")
+    ours, stock = (read(name)["state"] for name in ("ours.ckpt", "stock.ckpt"))
+
+    def facts(tensors):
+        addresses = [one.untyped_storage().data_ptr() for one in tensors]
+        return [
+            (type(one), one.dtype, one.stride(), one.requires_grad, vars(one), one.tolist(), addresses.index(address))
+            for one, address in zip(tensors, addresses, strict=True)
+        ]
+
+    assert facts(ours) == facts(stock)
+    assert len({id(one._backward_hooks) for one in ours}) == len(ours)

@@ -9,13 +9,15 @@ import re
 import struct
 import time
 import zipfile
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
 import torch
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
+from lightning_coll.engines.checkpoints import quick_pickle
 from lightning_coll.engines.checkpoints.format import STATE_KEY
 from lightning_coll.engines.checkpoints.storage import CompleteWrites, read_end, write_file
 from lightning_coll.errors import CheckpointError
@@ -23,6 +25,9 @@ from lightning_coll.errors import CheckpointError
 _ZIP_MAGIC = b"PK\x03\x04"
 _LEGACY_MAGIC = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)[2:-1]
 _CHUNK = 1 << 22
+_BUFFER_BYTES = 1 << 18
+_RECORD_HEADER = struct.Struct("<4s22xHH")
+"""The magic, and the lengths of the name and of the padding that come before the content."""
 _DOS_FOLDER = 0x10
 _ZIP_END, _ZIP_END_BYTES = b"PK\x05\x06", 22
 _MOST_COMMENT_BYTES = 0xFFFF
@@ -56,7 +61,7 @@ def save(checkpoint: dict[str, Any], path: str) -> None:
     def fill(file: IO[bytes]) -> None:
         writes = _CommentWriter(file)
         try:
-            torch.save(checkpoint, writes)  # type: ignore[arg-type]
+            torch.save(checkpoint, writes, quick_pickle)  # type: ignore[arg-type]
         finally:
             if writes.error is not None:  # torch reports only that its archive is at an unexpected position
                 raise writes.error
@@ -113,44 +118,50 @@ def read_label(path: str) -> Label:
 
 
 class _CommentWriter(CompleteWrites):
-    """Holds back the archive's last two bytes, the length of its comment, to put a comment there."""
+    """Joins small writes, and holds back the archive's last two bytes, its comment's length, to put one there."""
 
-    _held = b""
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file)
+        self._held = bytearray()
 
     def write(self, data: Any) -> None:
-        data = memoryview(data).cast("B")
-        if len(data) < _CHUNK:
-            joined = self._held + data
-            super().write(joined[:-2])
-            self._held = joined[-2:]
-        else:
+        if len(data) >= _BUFFER_BYTES:
             super().write(self._held)
             super().write(data[:-2])
-            self._held = bytes(data[-2:])
+            self._held = bytearray(data[-2:])
+            return
+        self._held += data
+        if len(self._held) >= _BUFFER_BYTES:
+            super().write(self._held[:-2])
+            self._held = self._held[-2:]
 
     def finish(self, comment: bytes) -> None:
-        assert self._held == b"\0\0"
-        super().write(struct.pack("<H", len(comment)) + comment)
+        assert self._held.endswith(b"\0\0")
+        super().write(self._held[:-2] + struct.pack("<H", len(comment)) + comment)
 
 
 class _WatchedReads:
     """Remembers a read's error, which zipfile and torch would both report as a bad archive."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-        self.error: OSError | None = None
+    def __init__(self, file: Any) -> None:
+        self._file, self.seek, self.tell = file, file.seek, file.tell
+        self.errors: list[OSError] = []
+        self.read, self.readinto, self.readline = map(self._watched, (file.read, file.readinto, file.readline))
 
     def __getattr__(self, name: str) -> Any:
-        member = getattr(self._file, name)
+        return getattr(self._file, name)
 
-        def read(*args: Any) -> Any:
+    def _watched(self, read: Callable[..., Any]) -> Callable[..., Any]:
+        errors = self.errors  # a cycle through ``self`` would keep a remote file's content in memory
+
+        def watched(*args: Any) -> Any:
             try:
-                return member(*args)
+                return read(*args)
             except OSError as error:
-                self.error = error
+                errors.append(error)
                 raise
 
-        return read if name in ("read", "readinto", "readline") else member
+        return watched
 
 
 @contextlib.contextmanager
@@ -166,8 +177,8 @@ def _open(path: str) -> Iterator[Any]:
         try:
             yield reads
         except Exception:
-            if reads.error is not None:
-                raise reads.error from None
+            if reads.errors:
+                raise reads.errors[-1] from None
             raise
 
 
@@ -186,6 +197,8 @@ def _verify_zip(file: IO[bytes], path: str) -> bool:
             for record in archive.infolist():
                 if record.external_attr & _DOS_FOLDER and not record.is_dir():  # torch would leave the tensor unset
                     raise zipfile.BadZipFile(f"Bad attributes for {record.filename!r}")
+                if _is_intact(file, record):
+                    continue
                 with archive.open(record) as content:
                     while has_crcs and content.read(_CHUNK):
                         pass
@@ -194,6 +207,17 @@ def _verify_zip(file: IO[bytes], path: str) -> bool:
     except Exception as error:  # a bad header makes zipfile raise almost anything
         raise _damaged(path, str(error) or type(error).__name__) from error
     return True
+
+
+def _is_intact(file: IO[bytes], record: zipfile.ZipInfo) -> bool:
+    """The check of a small record as torch writes it, in a fraction of zipfile's time. That judges all the others."""
+    size = record.file_size
+    if record.compress_type != zipfile.ZIP_STORED or record.compress_size != size or size > _CHUNK:
+        return False
+    file.seek(record.header_offset)
+    magic, name_size, padding = _RECORD_HEADER.unpack(file.read(_RECORD_HEADER.size))
+    name, content = file.read(name_size + padding)[:name_size], file.read(size)
+    return (magic, name, len(content), zlib.crc32(content)) == (_ZIP_MAGIC, record.filename.encode(), size, record.CRC)
 
 
 def _damaged(path: str, cause: str) -> DamagedCheckpoint:

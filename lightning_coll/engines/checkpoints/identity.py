@@ -146,8 +146,8 @@ def loader_settings(source: Any) -> dict[str, Any]:
 
 def _options(layer: nn.Module) -> list[Any]:
     """Those that no weight's shape shows. A list of our own, since torch's change with its releases."""
-    values = (vars(layer).get(name) for name in ("p", "dropout", "num_heads", "stride", "dilation", "label_smoothing"))
-    return [value for value in values if isinstance(value, int | float | tuple)]
+    values = map(vars(layer).get, ("p", "dropout", "num_heads", "stride", "dilation", "label_smoothing"))
+    return [value for value in values if value is not None and isinstance(value, int | float | tuple)]
 
 
 def _command() -> dict[str, Any]:

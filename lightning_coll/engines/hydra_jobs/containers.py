@@ -12,12 +12,16 @@ from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any
 
-_NUMBERS = frozenset({int, float, bool})
+from torch import Tensor
+
+_NUMERIC = frozenset({int, float, bool, Tensor})
 
 
 def map_leaves(value: Any, change: Callable[[Any, Any], Any], key: Any = None, above: tuple[int, ...] = ()) -> Any:
-    """``value`` with ``change(leaf, key)`` for each leaf, but for lists of numbers. It is copied where needed."""
-    if type(value) in (list, tuple) and _NUMBERS.issuperset(map(type, value)):  # a sampler's order may hold millions
+    """``value`` with ``change(leaf, key)`` for each leaf, but for numbers and tensors. It is copied where needed."""
+    if type(value) in (list, tuple) and _NUMERIC.issuperset(map(type, value)):  # a sampler's order may hold millions
+        return value
+    if type(value) is dict and _NUMERIC.issuperset(map(type, value.values())):  # there is one for each parameter
         return value
     items = _items(value)
     if items is None:
@@ -25,7 +29,11 @@ def map_leaves(value: Any, change: Callable[[Any, Any], Any], key: Any = None, a
     if id(value) in above:
         return value
     above = (*above, id(value))
-    changed = {name: new for name, item in items.items() if (new := map_leaves(item, change, name, above)) is not item}
+    changed = {
+        name: new
+        for name, item in items.items()
+        if type(item) not in _NUMERIC and (new := map_leaves(item, change, name, above)) is not item
+    }
     if not changed:
         return value
     if isinstance(value, list | tuple):

@@ -8,12 +8,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
+_PER_PARAMETER = ("state", "param_groups")
+
 
 def wrapped_optimizers(optimizer: Optimizer) -> list[Optimizer]:
     """Those that ``optimizer`` holds, as Lookahead or a chain of optimizers does, and those that they hold."""
     found = [optimizer]
     for holder in found:
-        for value in vars(holder).values():
+        for name, value in vars(holder).items():
+            if name in _PER_PARAMETER:
+                continue
             found += [leaf for leaf in tree_leaves(value) if isinstance(leaf, Optimizer) and leaf not in found]
     return found[1:]
 
@@ -32,7 +36,7 @@ def keeping_dtypes(optimizer: Optimizer) -> Iterator[None]:
     def undo_casts(loaded: Optimizer) -> None:
         saved = given.pop(loaded)
         for key, param in by_key(loaded, saved).items():
-            if key in saved["state"] and param in loaded.state:
+            if key in saved["state"] and param in loaded.state and not _is_uncast(saved["state"][key], param):
                 loaded.state[param] = _uncast(loaded.state[param], saved["state"][key])
 
     with ExitStack() as hooks:
@@ -41,6 +45,11 @@ def keeping_dtypes(optimizer: Optimizer) -> Iterator[None]:
                 hooks.enter_context(each.register_load_state_dict_pre_hook(given.__setitem__))
                 hooks.enter_context(each.register_load_state_dict_post_hook(undo_casts, prepend=True))
         yield
+
+
+def _is_uncast(entry: Any, param: Tensor) -> bool:
+    """The common case, which needs no closer look."""
+    return type(entry) is dict and all(type(value) is Tensor and value.dtype == param.dtype for value in entry.values())
 
 
 def _uncast(loaded: Any, saved: Any) -> Any:

@@ -7,7 +7,7 @@ import weakref
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import islice
+from itertools import filterfalse, islice
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from torch.utils.hooks import RemovableHandle
 _DEPTH, _BREADTH, _BUDGET = 6, 128, 50_000
 """How far to look beyond the layers of a model. An attribute may as well hold a whole dataset."""
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_LEAVES = frozenset({type(None), bool, int, float, str, Tensor, nn.Parameter})
 _DATA = (type(None), int, float, str, bytes, tuple, list, dict, set, Tensor, np.ndarray, np.generic)
 
 
@@ -62,24 +63,37 @@ Slots = dict[str, Slot]
 """By path, such as ``module/encoder/dropout/p``."""
 
 
-def find(roots: Mapping[str, Any], is_closed: Callable[[Any], bool], ignored: Iterable[str] = ()) -> Slots:
-    """All that can be reached from ``roots`` without looking into the objects that are closed."""
+def find(
+    roots: Mapping[str, Any], is_closed: Callable[[Any], bool], ignored: Iterable[str] = (), leaves: bool = True
+) -> Slots:
+    """All that can be reached from ``roots`` without looking into the objects that are closed, which goes by class.
+
+    Without ``leaves``, it omits numbers, text and tensors: most of a model's slots.
+    """
     found = {name: Slot({}, name, root) for name, root in roots.items()}
     seen, hidden, budget = {id(root) for root in roots.values()}, _MODULE_INTERNALS.union(ignored), _BUDGET
     queue = deque((name, root, 0) for name, root in roots.items())
+    is_open = dict.fromkeys(_LEAVES, False)
     while queue:
         path, owner, depth = queue.popleft()
         if budget <= 0 and depth:
             continue
-        for key, value in _members(owner, hidden):
-            if type(value) in weakref.ProxyTypes:  # it may be dead
+        members = _members(owner, hidden)
+        budget -= len(members) if depth else 0
+        for key, value in members:
+            kind = type(value)
+            if (not leaves and kind in _LEAVES) or kind in weakref.ProxyTypes:  # a proxy may be dead
                 continue
-            found[f"{path}/{key}"] = Slot(owner, key, value)
-            budget -= bool(depth)
-            below = depth + (not isinstance(value, nn.Module))
-            if below < _DEPTH and id(value) not in seen and _can_open(value) and not is_closed(value):
+            found[inner := f"{path}/{key}"] = Slot(owner, key, value)
+            if kind not in is_open:
+                is_open[kind] = _can_open(value) and not is_closed(value)
+            if (
+                is_open[kind]
+                and id(value) not in seen
+                and (below := depth + (not isinstance(value, nn.Module))) < _DEPTH
+            ):
                 seen.add(id(value))
-                queue.append((f"{path}/{key}", value, below))
+                queue.append((inner, value, below))
     return found
 
 
@@ -101,12 +115,16 @@ def _can_open(value: Any) -> bool:
 
 
 def _members(owner: Any, hidden: frozenset[str]) -> list[tuple[Any, Any]]:
+    """Each table is copied in one call, since a thread of the user's may add to it."""
     if isinstance(owner, dict | list | tuple):
-        items = owner.items() if isinstance(owner, dict) else enumerate(owner)
-        return [(key, value) for key, value in items if isinstance(key, str | int)] if len(owner) <= _BREADTH else []
+        if len(owner) > _BREADTH:
+            return []
+        items = list(owner.items() if isinstance(owner, dict) else enumerate(owner))
+        return [(key, value) for key, value in items if isinstance(key, str | int)]
     if not isinstance(owner, nn.Module):
         return list(getattr(owner, "__dict__", {}).items())
-    own = [(key, value) for key, value in vars(owner).items() if key not in hidden]
+    attributes = vars(owner).copy()
+    own = [(key, attributes[key]) for key in filterfalse(hidden.__contains__, attributes)]
     return [*owner._modules.items(), *owner._parameters.items(), *owner._buffers.items(), *own]
 
 
@@ -164,6 +182,8 @@ def _is_wiped(value: Any) -> bool:
 
 
 def _content(value: Any) -> Any:
+    if type(value) in (int, float, bool):
+        return repr(value)
     if isinstance(value, Tensor):
         return 0 if nn.parameter.is_lazy(value) or value.is_inference() else value._version
     if isinstance(value, np.ndarray):

@@ -20,7 +20,7 @@ class BufferCopies:
         self._places = {
             f"{prefix}.{name}".lstrip("."): (owner, name)
             for prefix, owner in module.named_modules()
-            for name, buffer in owner.named_buffers(recurse=False)
+            for name, buffer in (owner.named_buffers(recurse=False) if len(owner._buffers) else ())
             if name not in owner._non_persistent_buffers_set
             and not nn.parameter.is_lazy(buffer)
             and (buffer.is_floating_point() or buffer.numel() <= _LARGE)
@@ -59,7 +59,7 @@ class BufferCopies:
 @torch.no_grad()
 def set_buffers(module: nn.Module, saved: Mapping[str, Tensor]) -> None:
     """Write what `BufferCopies.changed` gave into ``module``."""
-    for key, buffer in module.named_buffers():
+    for key, buffer in module.named_buffers() if saved else ():
         if key in saved and saved[key].shape == buffer.shape:
             buffer.copy_(saved[key])
 
@@ -70,7 +70,7 @@ def read_flags(module: nn.Module) -> dict[str, bool]:
 
 
 def set_flags(module: nn.Module, values: Mapping[str, bool]) -> None:
-    for key, owner, name in _flags(module):
+    for key, owner, name in _flags(module) if values else ():
         if key in values:
             setattr(owner, name, values[key])
 
@@ -94,11 +94,14 @@ class TrainingModes:
 
 
 def _flags(module: nn.Module) -> Iterator[tuple[str, Any, str]]:
-    for key, parameter in module.named_parameters():
-        yield f"{key}.requires_grad", parameter, "requires_grad"
-    for key, owner in module.named_modules():
+    seen: set[int] = set()
+    for key, owner in module.named_modules():  # one walk, with the names that named_parameters gives
+        for name, parameter in owner._parameters.items():
+            if parameter is not None and id(parameter) not in seen:
+                seen.add(id(parameter))
+                yield f"{key}.{name}.requires_grad" if key else f"{name}.requires_grad", parameter, "requires_grad"
         yield f"{key}{_MODE}", owner, "training"
-        if isinstance(getattr(owner, "track_running_stats", None), bool):
+        if isinstance(vars(owner).get("track_running_stats"), bool):
             yield f"{key}.track_running_stats", owner, "track_running_stats"
 
 

@@ -80,10 +80,10 @@ class UserState:
         self._left: dict[str, tuple[int, bool]] = {}
         """The marks of the objects that start hooks have left."""
 
-    def _slots(self) -> Slots:
+    def _slots(self, leaves: bool = True) -> Slots:
         trainer = self._trainer
         roots = hook_owners(trainer) | {"datamodule": trainer.datamodule, "loaders": trainer.train_dataloader}  # type: ignore[attr-defined]
-        slots = find(roots, _is_closed, lightning_attributes())
+        slots = find(roots, _is_closed, lightning_attributes(), leaves)
         settings: dict[str, Any] = {
             name: value for name, value in vars(trainer).items() if isinstance(value, int | float)
         }
@@ -96,7 +96,7 @@ class UserState:
     def values(self, afresh: bool = False) -> Values:
         """Cheap enough for each step, unless it looks ``afresh`` for generators."""
         if afresh or self._reader is None:
-            self._reader = self._reader_of(slots := self._slots())
+            self._reader = self._reader_of(slots := self._slots(leaves=bool(self.history["writers"] or self._left)))
             self._take_stock(slots)
         return self._reader.read()
 
