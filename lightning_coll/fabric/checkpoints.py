@@ -97,7 +97,7 @@ def _read(read: Callable[[], dict[str, Any]], path: str, may_share: bool) -> dic
         found.extend([checkpoint, pack(checkpoint)])
 
     sharing.on_rank_zero(control, groups.world.rank == 0, "fabric.load", read_and_pack)
-    received = sharing.broadcast_packed(control, "fabric.load", found[1] if found else None)
+    received = sharing.broadcast_packed(groups.world, "fabric.load", found[1] if found else None)
     return found[0] if found else received
 
 

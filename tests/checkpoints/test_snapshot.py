@@ -66,7 +66,7 @@ def test_each_snapshot_reuses_the_memory_of_the_last_and_copies_are_not_copied()
 def test_lent_memory_is_the_last_snapshots_and_never_shared_within_one():
     snapshots, addresses = Snapshots(), []
     for step in range(3):
-        lent = snapshots.lend((2, 3), (1, 2), torch.float32).fill_(step)
+        lent = snapshots.lend(6, torch.float32).view(2, 3).fill_(step)
         snapshot = snapshots.take([lent, torch.full((6,), -1.0)], storage_addresses(lent))
         assert_same(snapshot, [torch.full((2, 3), float(step)), torch.full((6,), -1.0)])
         addresses.append((storage_addresses(snapshot), snapshot))

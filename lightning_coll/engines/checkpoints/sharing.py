@@ -1,18 +1,24 @@
 """Rank 0 alone touches the files. These pass its results, its errors and its checkpoint to the other ranks."""
 
-from collections.abc import Callable
+import pickle
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from lightning_coll.comm.backend import Communicator
 from lightning_coll.comm.control import ControlChannel
+from lightning_coll.comm.group import Group
 from lightning_coll.engines.checkpoints.snapshot import Packed
 from lightning_coll.errors import CheckpointError
+from lightning_coll.ranks import get_device
 
 T = TypeVar("T")
 
-_MESSAGE_BYTES = 1 << 28
+_MESSAGE_BYTES = 2**26
+"""The device memory that sharing a checkpoint takes."""
 
 
 def on_rank_zero(control: ControlChannel, is_rank_zero: bool, call: str, action: Callable[[], T]) -> T | None:
@@ -34,21 +40,69 @@ def on_rank_zero(control: ControlChannel, is_rank_zero: bool, call: str, action:
     return result
 
 
-def broadcast_packed(control: ControlChannel, call: str, packed: Packed | None) -> Any:
-    """Send rank 0's ``packed`` block by block, so that no rank holds it twice. Rank 0 gets ``None``."""
-    outline = None
+def buffer_device(comm: Communicator) -> torch.device:
+    """Where a message must lie. NCCL takes nothing from host memory."""
+    return torch.device("cpu") if comm.is_gloo else get_device()
+
+
+@torch.inference_mode(False)
+def broadcast_packed(world: Group, call: str, packed: Packed | None) -> Any:
+    """Send rank 0's ``packed`` over the data channel, so that no rank holds it twice. Rank 0 gets ``None``."""
+    content = bytearray()
     if packed is not None:
-        outline = packed.skeleton, packed.views, [(block.dtype, block.numel()) for block in packed.blocks]
-    outline = control.broadcast(call, outline)
-    assert outline is not None
-    skeleton, views, sizes = outline
-    blocks = packed.blocks if packed else [torch.empty(size, dtype=dtype, device="cpu") for dtype, size in sizes]
-    comm = Communicator(control.process_group)
+        kinds: dict[tuple, tuple] = {}  # equal ones are pickled once
+        shapes = [kinds.setdefault(kind := (block.dtype, tuple(block.shape)), kind) for block in packed.blocks]
+        content = bytearray(pickle.dumps((packed.skeleton, packed.views, shapes)))
+    (size,) = world.control.all_max(call, [len(content)])
+    content = content or bytearray(size)
+    _broadcast([torch.frombuffer(content, dtype=torch.uint8)], world.comm, call)
+    if packed is not None:
+        return _broadcast(packed.blocks, world.comm, call)
+    skeleton, views, shapes = pickle.loads(content)
+    blocks = [torch.empty(shape, dtype=dtype, device="cpu") for dtype, shape in shapes]
+    _broadcast(blocks, world.comm, call)
+    return Packed(skeleton, views, blocks).unpack()
+
+
+def _broadcast(blocks: Sequence[Tensor], comm: Communicator, call: str) -> None:
+    """Overwrite contiguous tensors with rank 0's, many in one message."""
+    size, device = min(sum(block.nbytes for block in blocks), _MESSAGE_BYTES), buffer_device(comm)
+    staging = torch.empty(size, dtype=torch.uint8, device="cpu")
+    buffer = None if device == staging.device else torch.empty(size, dtype=torch.uint8, device=device)
+    for pieces in _messages(blocks):
+        counts, dtype = [piece.numel() for piece in pieces], pieces[0].dtype
+        is_joined = len(pieces) > 1
+        flat = staging[: sum(counts) * dtype.itemsize].view(dtype) if is_joined else pieces[0]
+        if is_joined and comm.rank == 0:
+            torch.cat(pieces, out=flat)
+        message = host = flat.view(torch.uint8)
+        if buffer is not None:
+            message = buffer[: len(host)].copy_(host) if comm.rank == 0 else buffer[: len(host)]
+        comm.broadcast(message, 0, call).wait()
+        if buffer is not None and comm.rank != 0:
+            host.copy_(message)
+        if is_joined and comm.rank != 0:
+            torch.split_with_sizes_copy(flat, counts, out=pieces)
+
+
+def _messages(blocks: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Runs of flat pieces of one dtype. All but the last of a dtype fill a message."""
+    dtypes = defaultdict(list)
     for block in blocks:
-        if block.numel():
-            for message in block.cpu().view(torch.uint8).split(_MESSAGE_BYTES):
-                comm.broadcast(message, 0, call).wait()
-    return None if packed else Packed(skeleton, views, blocks).unpack()
+        dtypes[block.dtype].append(block)
+    for dtype, alike in dtypes.items():
+        pieces: list[Tensor] = []
+        room = capacity = _MESSAGE_BYTES // dtype.itemsize
+        for block in alike:
+            rest = block.cpu().as_strided((count := block.numel(),), (1,))
+            while count >= room:
+                yield [*pieces, rest[:room]]
+                pieces, rest, count, room = [], rest[room:], count - room, capacity
+            if count:
+                pieces.append(rest)
+                room -= count
+        if pieces:
+            yield pieces
 
 
 def describe(error: BaseException) -> str:

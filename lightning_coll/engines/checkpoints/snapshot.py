@@ -1,7 +1,6 @@
 """Point-in-time host copies of a checkpoint."""
 
 import io
-import math
 import pickle
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -9,6 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from lightning_coll.engines.checkpoints.host_memory import Arena, copy_to_host
+from lightning_coll.engines.checkpoints.quick_pickle import is_plain
 
 UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError)
 """What pickle raises for an object that it cannot handle."""
@@ -29,13 +31,17 @@ class Packed(NamedTuple):
     """Any picklable object, taken apart. Tensors that overlap share a block; a block holds little else."""
 
     skeleton: bytes
-    views: list[View]
+    views: list[View | int]
+    """A number stands for that block as it is."""
     blocks: list[Tensor]
 
     def unpack(self) -> Any:
         """Rebuild the object over the blocks."""
         tensors = []
         for view in self.views:
+            if isinstance(view, int):
+                tensors.append(self.blocks[view])
+                continue
             block = self.blocks[view.block]
             tensor = block.as_strided(view.shape, view.strides, block.storage_offset() + view.offset).detach()
             vars(tensor).update(view.attributes)
@@ -46,13 +52,13 @@ class Packed(NamedTuple):
 
 
 def pack(value: Any) -> Packed:
-    """Take ``value`` apart. The blocks are flat, and are views of its own tensors wherever that wastes nothing."""
+    """Take ``value`` apart. The blocks are contiguous, and use its own memory wherever that wastes nothing."""
     buffer = io.BytesIO()
     pickler = _Pickler(buffer)
     pickler.dump(value)
     tensors = pickler.tensors
     blocks: list[Tensor] = []
-    views: dict[int, View] = {}
+    views: dict[int, View | int] = {}
 
     def place(index: int, offset: int, strides: Sequence[int]) -> None:
         tensor = tensors[index]
@@ -60,13 +66,18 @@ def pack(value: Any) -> Packed:
         views[index] = View(len(blocks) - 1, offset, shape, tuple(strides), tensor.requires_grad, dict(vars(tensor)))
 
     for members in _overlapping(tensors):
-        start = int(tensors[members[0]].storage_offset())
+        first = tensors[members[0]]
+        if len(members) == 1 and first.is_contiguous() and not first.requires_grad and not vars(first):
+            views[members[0]] = len(blocks)
+            blocks.append(first)
+            continue
+        start = int(first.storage_offset())
         length = max(_end(tensors[index]) for index in members) - start
         distinct = defaultdict(list)
         for index in members:
             distinct[tensors[index].storage_offset(), tensors[index].shape, tensors[index].stride()].append(index)
         if length <= sum(tensors[same[0]].numel() for same in distinct.values()):
-            blocks.append(tensors[members[0]].detach().as_strided((length,), (1,), start))
+            blocks.append(first.detach().as_strided((length,), (1,), start))
             for index in members:
                 place(index, int(tensors[index].storage_offset()) - start, tensors[index].stride())
             continue
@@ -79,20 +90,20 @@ def pack(value: Any) -> Packed:
 
 
 class Snapshots:
-    """Takes snapshots into the same memory each time, since fresh pages cost several times what the copy does."""
+    """Takes snapshots into the same memory each time. With ``pin``, memory that has to be added is page-locked."""
 
     def __init__(self) -> None:
-        self._spare: dict[tuple[torch.dtype, int], list[Tensor]] = defaultdict(list)
-        self._lent: list[Tensor] = []
+        self._arena = Arena()
+        self._has_begun = False
+        """Memory has been lent for the next snapshot."""
 
-    def lend(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """A dense, unset tensor to fill for the next snapshot. This overwrites the previous one."""
-        same = self._spare[dtype, math.prod(shape)]
+    def lend(self, count: int, dtype: torch.dtype, pin: bool = False) -> Tensor:
+        """A flat, unset tensor to fill for the next snapshot. This overwrites the previous one."""
+        self._begin()
         with torch.inference_mode(False):
-            self._lent.append(same.pop() if same else torch.empty(math.prod(shape), dtype=dtype, device="cpu"))
-            return self._lent[-1].as_strided(shape, strides)
+            return self._arena.empty((count,), dtype, count * dtype.itemsize, pin)
 
-    def take(self, value: Any, stable: Collection[int] | None = ()) -> Any:
+    def take(self, value: Any, stable: Collection[int] | None = (), pin: bool = False) -> Any:
         """Copy ``value`` to the host. This overwrites the previous snapshot.
 
         Args:
@@ -100,52 +111,45 @@ class Snapshots:
             stable: Addresses of host storages that will not change while the snapshot is in use, and so need no
                 copy; ``None`` for all.
         """
+        self._begin()
+        self._has_begun = False
         with torch.inference_mode(False):
             packed = pack(value)
-            copied = [index for index, block in enumerate(packed.blocks) if not _can_share(block, stable)]
-            buffers = self._reserve([packed.blocks[index] for index in copied])
-            for index, buffer in zip(copied, buffers, strict=True):
-                packed.blocks[index] = buffer.copy_(packed.blocks[index])
+            blocks = packed.blocks
+            copied = [index for index, block in enumerate(blocks) if not _can_share(block, stable)]
+            copied.sort(key=lambda index: -blocks[index].nbytes)  # the small ones fill what the large ones leave
+            sources = [blocks[index] for index in copied]
+            for index, source in zip(copied, sources, strict=True):
+                blocks[index] = self._arena.empty(source.shape, source.dtype, source.nbytes, pin)
+            self._arena.trim()
+            copy_to_host([blocks[index] for index in copied], sources)
             return packed.unpack()
 
     def release(self) -> None:
         """Stop reusing the memory. The last snapshot stays valid."""
-        self._spare.clear()
-        self._lent.clear()
+        self._arena = Arena()
 
-    def _reserve(self, blocks: Sequence[Tensor]) -> list[Tensor]:
-        found = [same.pop() if (same := self._spare[block.dtype, block.numel()]) else None for block in blocks]
-        self._spare.clear()  # before anything new is allocated
-        buffers = [
-            torch.empty(block.shape, dtype=block.dtype, device="cpu") if buffer is None else buffer
-            for block, buffer in zip(blocks, found, strict=True)
-        ]
-        for buffer in (*buffers, *self._lent):
-            self._spare[buffer.dtype, buffer.numel()].append(buffer)
-        self._lent.clear()
-        return buffers
+    def _begin(self) -> None:
+        if not self._has_begun:
+            self._arena.rewind()
+        self._has_begun = True
 
 
 def storage_addresses(value: Any) -> set[int]:
     """The storages of the tensors in nested dicts and lists."""
-    if isinstance(value, dict | list | tuple):
-        return set().union(*map(storage_addresses, value.values() if isinstance(value, dict) else value))
-    return {value.untyped_storage().data_ptr()} if _is_plain(value) else set()
+    found, left = set(), [value]
+    while left:
+        if is_plain(item := left.pop()):
+            found.add(item.untyped_storage().data_ptr())
+        elif isinstance(item, dict | list | tuple):
+            left.extend(item.values() if isinstance(item, dict) else item)
+    return found
 
 
 def _can_share(block: Tensor, stable: Collection[int] | None) -> bool:
     storage = block.untyped_storage()
     is_stable = stable is None or storage.data_ptr() in stable
     return is_stable and block.is_cpu and block.nbytes == storage.nbytes()
-
-
-def _is_plain(value: Any) -> bool:
-    """Others pickle themselves; parameters, sparse tensors and most subclasses do so in terms of plain ones."""
-    return (
-        type(value) is Tensor
-        and value.layout is torch.strided
-        and not (value.is_quantized or value.is_meta or value.is_nested or value.is_conj() or value.is_neg())
-    )
 
 
 def _end(tensor: Tensor) -> int:
@@ -159,6 +163,9 @@ def _overlapping(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
     for index, tensor in enumerate(tensors):
         storages[tensor.device, tensor.untyped_storage().data_ptr(), tensor.dtype].append(index)
     for indices in storages.values():
+        if len(indices) == 1:
+            yield indices
+            continue
         group: list[int] = []
         end = 0
         for index in sorted(indices, key=lambda index: tensors[index].storage_offset()):
@@ -177,7 +184,7 @@ class _Pickler(pickle.Pickler):
         self._indices: dict[int, int] = {}
 
     def persistent_id(self, value: Any) -> int | None:
-        if type(value) is not Tensor or not _is_plain(value):
+        if type(value) is not Tensor or not is_plain(value):
             return None
         index = self._indices.setdefault(id(value), len(self.tensors))
         if index == len(self.tensors):

@@ -6,19 +6,18 @@ mistaken for a scalar such as ``step``.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_coll.comm.calls import waiting
 from lightning_coll.comm.control import ControlChannel
 from lightning_coll.comm.groups import groups
+from lightning_coll.engines.parallel import state_gather
 from lightning_coll.engines.parallel.all_ranks import all_come, meet_to_read
 from lightning_coll.engines.parallel.buckets import Bucket, Buckets
 from lightning_coll.engines.parallel.replicas import to_host
@@ -30,7 +29,6 @@ from lightning_coll.ranks import get_global_rank
 
 log = get_logger(__name__)
 
-_CALL = "gather of optimizer state"
 _reported: set[str | None] = set()
 
 
@@ -144,14 +142,14 @@ def load_shares(optimizer: Optimizer, whole: Mapping[str, Any], buckets: Buckets
     guard_of(optimizer).buckets = buckets
 
 
-def fresh_tensor(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+def fresh_tensor(count: int, dtype: torch.dtype) -> Tensor:
+    return torch.empty(count, dtype=dtype, device="cpu")
 
 
-def gather_state(optimizer: Optimizer, control: ControlChannel, empty: Callable[..., Tensor]) -> dict[str, Any]:
+def gather_state(optimizer: Optimizer, control: ControlChannel, empty: state_gather.Empty) -> dict[str, Any]:
     """The ordinary state dict, in host memory of the first rank; the others get no ``state``. Collective.
 
-    ``empty(shape, strides, dtype)`` provides that memory.
+    ``empty(count, dtype)`` provides that memory, in tensors that each fill their storage.
     """
     buckets = guard_of(optimizer).buckets
     assert buckets is not None
@@ -159,7 +157,8 @@ def gather_state(optimizer: Optimizer, control: ControlChannel, empty: Callable[
     with own_shares([optimizer]):
         local = optimizer.state_dict()
     places = {key: buckets.places[param] for key, param in by_key(optimizer, local).items() if param in buckets.places}
-    state = _gather({key: entry for key, entry in local["state"].items() if key in places}, places, control, empty)
+    own = {key: entry for key, entry in local["state"].items() if key in places}
+    state, _ = state_gather.gather(own, places, control, empty if buckets.rank == 0 else None)
     if buckets.rank == 0:
         state |= {key: to_host(entry) for key, entry in local["state"].items() if key not in places}
     return {**local, "state": dict(sorted(state.items()))}
@@ -170,7 +169,7 @@ def _make_whole(guard: StateGuard) -> None:
     """Give every rank all of the state, until the next step. Collective."""
     assert guard.buckets is not None
     control, line = groups.world.control, user_line()
-    if len(control.ranks) != guard.buckets.world or (guard.may_be_alone() and not all_come(control, _CALL)):
+    if len(control.ranks) != guard.buckets.world or (guard.may_be_alone() and not all_come(control, state_gather.CALL)):
         raise CollError(
             f"Rank {get_global_rank()}: {line or 'this code'} uses the optimizer's state, which is sharded, and the "
             "other ranks have not come to gather it. Do that on every rank, as in `state = optimizer.state_dict()` "
@@ -183,81 +182,26 @@ def _make_whole(guard: StateGuard) -> None:
     params, places = list(guard.buckets.places), dict(enumerate(guard.buckets.places.values()))
     own = {key: _share(guard.held[param], *places[key]) for key, param in enumerate(params) if param in guard.held}
     own = {key: entry for key, entry in own.items() if entry}
-    # An optimizer keeps some scalars, such as a step count, on the host.
-    on_host = {(key, name) for key, entry in own.items() for name, v in entry.items() if getattr(v, "is_cpu", True)}
-    on_host = on_host.union(*control.gather(_CALL, on_host))
-    whole = control.broadcast(_CALL, _gather(own, places, control, fresh_tensor), control.ranks[0])
-    for key, entry in sorted(whole.items()):
-        guard.held[params[key]] = {
-            name: value if (key, name) in on_host else value.to(params[key].device) for name, value in entry.items()
-        }
+    whole, outlines = state_gather.gather(own, places, control, fresh_tensor)
+    for key, outline in outlines.items():
+        entry, param = whole.pop(key), params[key]
+        for field in outline:
+            if isinstance(value := entry[field.name], Tensor):  # a copy, or a later share would keep its whole bucket
+                entry[field.name] = value.to("cpu" if field.on_host else param.device, copy=True)
+        guard.held[param] = entry
     guard.buckets = None
-
-
-def _gather(
-    own: Mapping[int, Mapping[str, Any]],
-    places: Mapping[int, tuple[Bucket, int]],
-    control: ControlChannel,
-    empty: Callable[..., Tensor],
-) -> dict[int, Any]:
-    """The whole entries on the first rank, and none on the others."""
-    outlines = control.gather(_CALL, {key: {n: _outline(v) for n, v in entry.items()} for key, entry in own.items()})
-    if get_global_rank() != control.ranks[0]:
-        for key, entry in sorted(own.items()):
-            bucket, i = places[key]
-            with waiting(_CALL, control.ranks):
-                for value in filter(_is_elementwise, entry.values()):
-                    dist.send(_bytes(bucket.in_memory_order(i, value).cpu()), control.ranks[0], control.process_group)
-        return {}
-
-    state: dict[int, Any] = defaultdict(dict)
-    for rank, outline in enumerate(outlines):
-        for key, entry in sorted(outline.items()):
-            (bucket, i), whole = places[key], state[key]
-            for name, (is_elementwise, value) in entry.items():
-                if not is_elementwise:
-                    whole.setdefault(name, _from_outline(value))
-                    continue
-                if name not in whole:
-                    whole[name] = empty(bucket.shapes[i], bucket.strides[i], value)
-                owned = bucket.layout.owned(i, rank)
-                target = bucket.in_memory_order(i, whole[name])[owned.start : owned.stop]
-                if rank == 0:
-                    target.copy_(bucket.in_memory_order(i, own[key][name]))
-                else:
-                    with waiting(_CALL, control.ranks):
-                        dist.recv(_bytes(target), control.ranks[rank], control.process_group)
-    return dict(state)
 
 
 def _share(entry: Mapping[str, Any], bucket: Bucket, i: int) -> dict[str, Any]:
     owned = bucket.owned[i]
     if not owned:
         return {}
-    share = dict(entry)
+    share, is_cut = dict(entry), bucket.is_cut(i)
     for name, value in entry.items():
-        if _is_elementwise(value) and value.shape == bucket.shapes[i]:
-            flat = bucket.in_memory_order(i, value)
-            share[name] = flat[owned.start : owned.stop].clone() if bucket.is_cut(i) else bucket.shaped(i, flat)
+        if not isinstance(value, Tensor) or not value.dim() or value.shape != bucket.shapes[i]:
+            continue
+        if is_cut:
+            share[name] = bucket.in_memory_order(i, value)[owned.start : owned.stop].clone()
+        elif value.stride() != bucket.strides[i]:
+            share[name] = bucket.shaped(i, bucket.in_memory_order(i, value))
     return share
-
-
-def _is_elementwise(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dim() > 0
-
-
-def _outline(value: Any) -> tuple[bool, Any]:
-    """What the first rank must know before the data comes: a dtype, or a small value itself."""
-    if _is_elementwise(value):
-        return True, value.dtype
-    # A number pickles a hundred times faster than a tensor.
-    return False, (value.item(), value.dtype) if isinstance(value, Tensor) else (value, None)
-
-
-def _from_outline(scalar: tuple[Any, torch.dtype | None]) -> Any:
-    value, dtype = scalar
-    return value if dtype is None else torch.tensor(value, dtype=dtype, device="cpu")
-
-
-def _bytes(flat: Tensor) -> Tensor:
-    return flat.view(torch.uint8)

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
@@ -20,7 +20,7 @@ from lightning_coll.engines.checkpoints.env_references import stored_state
 from lightning_coll.engines.checkpoints.format import FORMAT_VERSION, STATE_KEY
 from lightning_coll.engines.checkpoints.plain import loads_without_code
 from lightning_coll.engines.checkpoints.snapshot import UNPICKLABLE, Snapshots, storage_addresses
-from lightning_coll.engines.parallel.sharded_state import is_sharded, own_shares
+from lightning_coll.engines.parallel.sharded_state import fresh_tensor, is_sharded, own_shares
 from lightning_coll.errors import CheckpointError
 from lightning_coll.fabric.common.checkpoint_plugin import CheckpointPlugin, write_errors
 from lightning_coll.process.logs import get_logger
@@ -125,11 +125,11 @@ class CheckpointAdapter(Adapter):
         if self.context.rank == 0:
             self._in_order(partial(self._plugin.remove, path))
 
-    def host_tensor(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    def host_tensor(self, count: int, dtype: torch.dtype) -> torch.Tensor:
         """Room to gather state into. For a background save it is the last snapshot's, which needs no fresh pages."""
         if self._background and not self._pending:
-            return self._snapshots.lend(shape, strides, dtype)
-        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+            return self._snapshots.lend(count, dtype, self._pins())
+        return fresh_tensor(count, dtype)
 
     # What RankZeroCheckpoint and the stop use
 
@@ -214,7 +214,8 @@ class CheckpointAdapter(Adapter):
             del loop["combined_loader"]
         checkpoint = {**checkpoint, STATE_KEY: stored_state(checkpoint[STATE_KEY])}
         try:
-            return self._snapshots.take(checkpoint, self._gathered(checkpoint) if background else None), background
+            stable = self._gathered(checkpoint) if background else None
+            return self._snapshots.take(checkpoint, stable, self._pins()), background
         except UNPICKLABLE:
             if is_ours:
                 raise
@@ -222,6 +223,10 @@ class CheckpointAdapter(Adapter):
         finally:
             if not (background and is_ours):  # a plugin may keep what it is given
                 self._snapshots.release()
+
+    def _pins(self) -> bool:
+        """Pinning memory takes longer than one copy saves, so it is only for snapshots whose memory is reused."""
+        return self.context.device.type != "cpu" and self._in_background() and self._plugin.is_stock()
 
     def _gathered(self, checkpoint: dict[str, Any]) -> set[int]:
         """The storages of optimizer state that was gathered for this checkpoint, and so is a copy already."""

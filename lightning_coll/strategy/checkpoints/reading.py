@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_coll.comm.control import ControlChannel
+from lightning_coll.comm.groups import groups
 from lightning_coll.engines.checkpoints import sharing
 from lightning_coll.engines.checkpoints.env_references import reveal_checkpoint
 from lightning_coll.engines.checkpoints.format import STATE_KEY
@@ -99,7 +100,7 @@ class CheckpointReader:
         if alone:
             return checkpoint
         if can_send:
-            received = sharing.broadcast_packed(context.control, "load_checkpoint", packed)
+            received = sharing.broadcast_packed(groups.world, "load_checkpoint", packed)
             return checkpoint if context.rank == 0 else received
         if context.rank != 0:
             checkpoint = self._plugin.io.load_checkpoint(path, **weights_only_keyword(weights_only))
