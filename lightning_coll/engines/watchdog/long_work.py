@@ -75,7 +75,7 @@ def set_backend_timeouts(timeout: timedelta | None) -> None:
     The ranks that wait cannot know beforehand that another will announce long work, and a timeout is fixed when its
     collective is launched.
     """
-    for group in (groups.world, groups.host, groups.leaders, *groups):
+    for group in groups.every_group():
         if group.is_member:
             for process_group in (group.process_group, group.control.process_group):
                 if isinstance(process_group, dist.ProcessGroup):
