@@ -115,7 +115,12 @@ _SHAPED = Case(
 )
 # A sample holds exactly one average, and opens with it: a delayed one must not travel while its ranks are paused.
 _LOCAL_SGD = replace(
-    _SHAPED, name="local_sgd", contenders=("no_comm", "local_sgd", "one_rank"), warm_up=14, rounds=5, steps=16
+    _SHAPED,
+    name="local_sgd",
+    contenders=("no_comm", "local_sgd", "delayed", "one_rank"),
+    warm_up=14,
+    rounds=5,
+    steps=16,
 )
 _INVARIANT = replace(
     _MAIN,
@@ -151,7 +156,7 @@ _QUALITY = Case(
     name="quality",
     kind="quality",
     model=Recipe(),
-    contenders=("all_reduce", "bf16", "fp16", "powersgd", "local_sgd", "diloco"),
+    contenders=("all_reduce", "bf16", "fp16", "powersgd", "local_sgd", "delayed", "diloco"),
     steps=320,
 )
 

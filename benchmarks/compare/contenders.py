@@ -51,6 +51,7 @@ CONTENDERS = {
     "overlap_bf16": Contender("coll", {**_OVERLAPPED, "compression": "bf16"}),
     "powersgd": Contender("coll", {"compression": "powersgd"}),
     "local_sgd": Contender("coll", {"grad_sync": "local_sgd", "sync_every": 16}),
+    "delayed": Contender("coll", {"grad_sync": "local_sgd", "sync_every": 16, "outer_delay": 8}),
     "diloco": Contender("coll", {"grad_sync": "local_sgd", "sync_every": 16, "outer_lr": 0.7, "outer_momentum": 0.9}),
     "deterministic": Contender("coll", {**_SHARDED, "deterministic": True}),
     "invariant": Contender("coll", {**_SHARDED, "deterministic": "invariant"}),

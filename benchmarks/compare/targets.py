@@ -62,6 +62,7 @@ def targets() -> Iterator[Target]:
         yield _faster("shaped", name, "tuned_ddp", 1.5)
         yield from (_faster("shaped", name, peer, 1, "above") for peer in ("ddp_bf16_hook", "ddp_fp16_hook"))
     yield from (_faster("local_sgd", "local_sgd", reference, 0.85) for reference in ("no_comm", "one_rank"))
+    yield _faster("local_sgd", "delayed", "no_comm", 0.9)
     for case, quantity, words in [
         ("memory", "whole_bytes", "whole process"),
         ("memory", "above_baseline_bytes", "above baseline"),
