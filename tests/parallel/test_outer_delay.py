@@ -83,6 +83,22 @@ def test_the_average_travels_during_the_next_steps_and_local_progress_is_kept(ba
                 assert_close([own, final], [site_weights, average], case=options)
 
 
+def test_a_layer_that_thaws_while_an_average_is_in_flight_joins_the_next_one():
+    def train():
+        with core.build(Net(torch.optim.SGD), DELAYED) as parallel:
+            core.take_steps(parallel, 4)
+            frozen = parallel.module.frozen.requires_grad_().weight
+            core.take_steps(parallel, 6, first=4)
+            sent = frozen.detach().clone()
+            parallel.vetoes.append(lambda _: True)  # no progress in the meantime
+            core.take_steps(parallel, 8, first=6)
+            return sent, frozen.detach().clone()
+
+    (first, first_after), (second, second_after) = core.on_ranks(train, 2)
+    assert not first.equal(second)
+    assert_close([first_after, second_after], [(first + second) / 2] * 2)
+
+
 class Observed(Net):
     def validation_step(self, *_):
         self.validated = weights(self)

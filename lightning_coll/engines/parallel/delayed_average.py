@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from lightning_coll.comm.backend import Communicator
+from lightning_coll.comm.backend import Communicator, Transfer
 from lightning_coll.engines.parallel.buckets import real
 from lightning_coll.engines.parallel.layout import split
 from lightning_coll.ranks import get_device
@@ -14,28 +14,55 @@ from lightning_coll.ranks import get_device
 _CHUNK_BYTES = 2**28
 
 
-class DelayedAverage:
-    """Building it copies ``weights`` and starts their sum. They may change at once."""
+class _Chunk:
+    """Room for weights of one dtype and device, and for their sum."""
 
-    def __init__(self, weights: Mapping[str, Tensor], comm: Communicator, label: str) -> None:
-        self._size, self._chunks = comm.size, []
-        for chunk in _chunks(weights):
-            own = torch.cat([weight.detach().reshape(-1) for weight in chunk.values()])
-            device = own.device if comm.is_gloo else get_device()  # NCCL takes nothing from host memory
-            total = own.to(device, torch.promote_types(own.dtype, torch.float32), copy=True)
-            shapes = {name: weight.shape for name, weight in chunk.items()}
-            self._chunks.append((shapes, own, total, comm.all_reduce(real(total), label)))
+    def __init__(self, weights: Mapping[str, Tensor], comm: Communicator) -> None:
+        self.shapes = {name: weight.shape for name, weight in weights.items()}
+        self.sent = next(iter(weights.values())).new_empty(sum(shape.numel() for shape in self.shapes.values()))
+        device = self.sent.device if comm.is_gloo else get_device()  # NCCL takes nothing from host memory
+        self.total = torch.empty_like(self.sent, device=device, dtype=torch.promote_types(self.sent.dtype, torch.float))
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        pieces = flat.split([shape.numel() for shape in self.shapes.values()])
+        return list(map(Tensor.view, pieces, self.shapes.values()))
+
+
+class DelayedAverage:
+    """Keeps its memory from one average to the next: on a CPU, fresh memory costs more than the transfer does."""
+
+    def __init__(self) -> None:
+        self._outline: list[tuple] = []
+        self._chunks: list[_Chunk] = []
+        self._transfers: list[Transfer] = []
+        self._ranks = 1
+
+    @property
+    def is_in_flight(self) -> bool:
+        return bool(self._transfers)
+
+    @torch.no_grad()
+    def send(self, weights: Mapping[str, Tensor], comm: Communicator, label: str) -> None:
+        """Copy ``weights``, which may then change, and start their sum."""
+        outline = [(name, weight.shape, weight.dtype, weight.device) for name, weight in weights.items()]
+        if outline != self._outline:
+            self._outline, self._chunks = outline, []
+            self._chunks += [_Chunk(some, comm) for some in _alike(weights)]
+        self._ranks = comm.size
+        for chunk in self._chunks:
+            torch._foreach_copy_(chunk.views(chunk.sent), [weights[name] for name in chunk.shapes])
+            self._transfers.append(comm.all_reduce(real(chunk.total.copy_(chunk.sent)), label))
 
     def wait(self) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """Each weight's name, the value that this rank has sent, and the ranks' mean. The caller may overwrite both."""
-        for shapes, own, total, transfer in self._chunks:
+        """Each weight in flight: its name, what this rank has sent, and the mean. Both are free until the next send."""
+        transfers, self._transfers = self._transfers, []
+        for transfer, chunk in zip(transfers, self._chunks, strict=False):
             transfer.wait()
-            means, sizes = total.div_(self._size).to(own.device), [shape.numel() for shape in shapes.values()]
-            for (name, shape), sent, mean in zip(shapes.items(), own.split(sizes), means.split(sizes), strict=True):
-                yield name, sent.view(shape), mean.view(shape)
+            mean = chunk.total.div_(self._ranks).to(chunk.sent.device)
+            yield from zip(chunk.shapes, chunk.views(chunk.sent), chunk.views(mean), strict=True)
 
 
-def _chunks(weights: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+def _alike(weights: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
     kinds = defaultdict(list)
     for name, weight in weights.items():
         kinds[weight.dtype, weight.device].append((name, weight))

@@ -54,7 +54,7 @@ class LocalSGD:
         """This rank's weights, in host memory, while the module holds the average."""
         self._own_moving: dict[str, Tensor] | None = None
         """The same for moving averages. They are linear, so their mean is that of the average weights."""
-        self._in_flight: DelayedAverage | None = None
+        self._delayed = DelayedAverage()
         self._corrections: dict[str, Tensor] = {}
         """Once a delayed average has landed: the way from the weights that this rank sent to the agreed ones."""
         self._due = 0
@@ -80,7 +80,7 @@ class LocalSGD:
         self._find_moved()
         self._average_untrained()
         if self._options.outer_delay:
-            self._in_flight = DelayedAverage(self._trained, groups.side("local_sgd").comm, _CALL)
+            self._delayed.send(self._trained, groups.side("local_sgd").comm, _CALL)
             self._due = count() + self._options.outer_delay
         else:
             replicas.average(list(self._trained.values()), groups.world.comm, _CALL)
@@ -112,8 +112,7 @@ class LocalSGD:
         mean.copy_(agreed.sub_(gradient.add_(velocity, alpha=momentum), alpha=lr))
 
     def _land(self) -> None:
-        average, self._in_flight = self._in_flight, None
-        for name, sent, mean in average.wait() if average else ():
+        for name, sent, mean in self._delayed.wait():
             if name in self._outer:
                 self._outer_step(name, mean)
             self._corrections[name] = torch.sub(mean, sent, out=sent)
@@ -126,10 +125,9 @@ class LocalSGD:
 
     def close(self) -> None:
         """After a failure an average in flight may never come, or hold anything. It is then left out."""
-        if self._in_flight and self._loop.is_failing():
-            self._in_flight = None
-        self._land()
-        self._corrections = to_host(self._corrections)
+        if self._delayed.is_in_flight and not self._loop.is_failing():
+            self._land()
+        self._delayed, self._corrections = DelayedAverage(), to_host(self._corrections)
 
     def _find_moved(self) -> None:
         world = groups.world
