@@ -225,7 +225,7 @@ def _is_composite(op: OpOverload) -> bool:
 @cache
 def _is_free(op: OpOverload) -> bool:
     is_view = op.is_view or torch.Tag.inplace_view in op.tags
-    return is_view or op.overloadpacket in _METADATA or op.namespace in ("profiler", "prim")
+    return is_view or op.overloadpacket in _METADATA or op.namespace in ("profiler", "prim", "_c10d_functional")
 
 
 def _flops(op: OpOverload, args: tuple, kwargs: dict[str, Any], result: Any) -> int:

@@ -6,6 +6,7 @@ Only a broadcast cannot be answered so. A rank other than 0 is given what rank 0
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch._ops import OpOverload
 
 from benchmarks.cost.device import Device
 from benchmarks.cost.hollow import by_name, is_hollow, memory_of, tensors_in
-from benchmarks.cost.trace import Message, Wait
+from benchmarks.cost.trace import GPUS_PER_HOST, Message, Wait
 
 _KINDS = {
     "allreduce": "all_reduce",
@@ -61,7 +62,9 @@ class Peers:
         nbytes = 0 if kind == "barrier" else max(sum(t.nbytes for t in tensors_in(value)) for value in args)
         nbytes += self._pickles.bytes_left_out(tensors[-1])
         peer = None if peer == group.rank() else peer
-        message = Message(kind, group.group_name, group.size(), on_host, nbytes, peer, self._device.stream)
+        message = Message(
+            kind, group.group_name, group.size(), _hosts(group), on_host, nbytes, peer, self._device.stream
+        )
         handle = self._device.note(message)
         if not on_host:
             self._device.place(tensors)
@@ -131,6 +134,11 @@ class _Pickles:
             return 0
         copies, rest = divmod(message.numel(), self.last.numel())
         return 0 if rest else copies * self._left_out
+
+
+@cache
+def _hosts(group: dist.ProcessGroup) -> int:
+    return len({rank // GPUS_PER_HOST for rank in dist.get_process_group_ranks(group)})
 
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import tempfile
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
@@ -25,11 +25,10 @@ from benchmarks.compare.contenders import Contender, contender
 from benchmarks.compare.models import Transformer
 from benchmarks.cost.device import Device
 from benchmarks.cost.peers import Peers
-from benchmarks.cost.trace import Counts, Event
+from benchmarks.cost.trace import GPUS_PER_HOST, Counts, Event
 from lightning_coll import CollStrategy
 from lightning_coll.callbacks import default_callbacks
 
-GPUS_PER_HOST = 8
 GPT = Transformer(layers=24, width=2048, vocabulary=32000, length=2048)
 SMALL = Transformer(layers=2, width=256, vocabulary=512, length=32)
 PHASES = ("step", "validation", "save")
@@ -42,6 +41,7 @@ MODES = {
     **{name: contender(name) for name in ("overlap_bf16", "powersgd", "local_sgd", "invariant")},
     "torch_ddp": Contender("coll", {"grad_sync": "torch_ddp"}),
 }
+ALONE = contender("one_rank")
 
 
 @dataclass(frozen=True)
@@ -68,14 +68,14 @@ def run_rank(
     shape: Transformer = GPT,
     rank: int = 0,
     first: Run | None = None,
-    callbacks: Sequence[pl.Callback] = (),
+    until: str = PHASES[-1],
 ) -> Run:
-    """Train, validate and save as ``rank`` of ``world``. A rank other than 0 needs the run of the ``first``."""
+    """Go through the `PHASES` as ``rank`` of ``world``. A rank other than 0 needs the run of the ``first``."""
     context = multiprocessing.get_context("fork")
     answers, pipe = context.Pipe(duplex=False)
     broadcasts = first.broadcasts if first else []
     with tempfile.TemporaryDirectory() as folder:
-        job = lambda: _train(mode, world, shape, rank, broadcasts, callbacks, pipe)  # noqa: E731
+        job = lambda: _train(mode, world, shape, rank, broadcasts, until, pipe)  # noqa: E731
         process = context.Process(target=_be_rank, args=(job, folder, pipe))
         process.start()
         pipe.close()
@@ -108,7 +108,7 @@ def _train(
     shape: Transformer,
     rank: int,
     broadcasts: list[bytes | None],
-    callbacks: Sequence[pl.Callback],
+    until: str,
     pipe: Connection,
 ) -> None:
     devices = min(world, GPUS_PER_HOST)
@@ -120,7 +120,7 @@ def _train(
     device.install()
     pl.seed_everything(0)
     steps = mode.options.get("sync_every", 1)
-    phases = _Phases(device, peers, steps, pipe)
+    phases = _Phases(device, peers, steps, until, pipe)
     trainer = pl.Trainer(
         strategy=_strategy(mode, world),
         accelerator="cpu",
@@ -128,7 +128,7 @@ def _train(
         num_nodes=world // devices,
         precision="bf16-mixed",
         plugins=[LightningEnvironment(), _Discard()],
-        callbacks=[phases, *callbacks, *(default_callbacks() if mode.kind == "coll" else [])],
+        callbacks=[phases, *(default_callbacks() if mode.kind == "coll" else [])],
         max_epochs=1,
         logger=False,
         enable_progress_bar=False,
@@ -180,8 +180,8 @@ class _Discard(TorchCheckpointIO):
 class _Phases(pl.Callback):
     """Marks the phases in the trace, and ends the process after the last."""
 
-    def __init__(self, device: Device, peers: Peers, steps: int, pipe: Connection) -> None:
-        self.device, self.peers, self.steps, self.pipe = device, peers, steps, pipe
+    def __init__(self, device: Device, peers: Peers, steps: int, until: str, pipe: Connection) -> None:
+        self.device, self.peers, self.steps, self.until, self.pipe = device, peers, steps, until, pipe
         self.spans: dict[str, range] = {}
         self.start = self.peak_bytes = 0
 
@@ -190,14 +190,18 @@ class _Phases(pl.Callback):
 
     def end(self, phase: str) -> None:
         self.spans[phase] = range(self.start, len(self.device.events))
+        if phase == self.until:
+            broadcasts = list(self.peers.broadcasts)
+            self.pipe.send(Run(self.device.events, self.spans, self.steps, self.peak_bytes, broadcasts))
+            os._exit(0)  # the teardown would wait for the peers
 
     def on_train_batch_start(self, trainer: pl.Trainer, *_: Any) -> None:
         if trainer.global_step == _WARM_UP_STEPS:
             self.begin()
             self.device.reset_peak()
         elif trainer.global_step == _WARM_UP_STEPS + self.steps:
-            self.end("step")
             self.peak_bytes = self.device.peak_bytes
+            self.end("step")
             trainer.val_check_batch = 1  # two steps remain, and the first validation also sets up its loader
 
     def on_validation_start(self, *_: Any) -> None:
@@ -208,5 +212,3 @@ class _Phases(pl.Callback):
         self.begin()
         trainer.save_checkpoint("cost.ckpt")
         self.end("save")
-        self.pipe.send(Run(self.device.events, self.spans, self.steps, self.peak_bytes, list(self.peers.broadcasts)))
-        os._exit(0)  # the teardown would wait for the peers

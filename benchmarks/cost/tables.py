@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
+from benchmarks.cost.prediction import Cluster
 from benchmarks.cost.rank import PHASES, Run
 from benchmarks.cost.trace import HostWait
 
@@ -49,6 +50,25 @@ def waits_table(first: Runs) -> str:
         places = [Counter(wait.place for wait in runs[max(runs)].during(phase, HostWait)) for phase in PHASES]
         rows.append([f"`{mode}`", *(", ".join(f"{place} ({n})" for place, n in each.items()) for each in places)])
     return table(["Mode", *PHASES], rows)
+
+
+def step_ms(run: Run) -> float:
+    return 1e3 * Cluster().elapsed(run.events, run.spans["step"]) / run.steps
+
+
+def peak_gib(run: Run) -> float:
+    return run.peak_bytes / 2**30
+
+
+def prediction_table(first: Runs, alone: Run) -> str:
+    worlds = list(next(iter(first.values())))
+    rows = {"One GPU alone": [alone] * len(worlds)} | {f"`{mode}`": runs.values() for mode, runs in first.items()}
+    header = [f"{name} {world}" for name in ("Step in ms at", "GiB at") for world in worlds]
+    cells = (
+        [label, *(f"{step_ms(run):,.0f}" for run in runs), *(f"{peak_gib(run):.1f}" for run in runs)]
+        for label, runs in rows.items()
+    )
+    return table(["Mode", *header], cells)
 
 
 def _cells(runs: Mapping[int, Run], phase: str) -> tuple[str, ...]:

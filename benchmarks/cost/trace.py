@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
+GPUS_PER_HOST = 8
+
 
 class Kernel(NamedTuple):
     """A dispatched operation on the device, other than a view or an allocation."""
@@ -22,6 +24,8 @@ class Message(NamedTuple):
     group: str
     size: int
     """Ranks in the group."""
+    hosts: int
+    """Hosts that they are on."""
     on_host: bool
     """Whether the group is gloo's, and not NCCL's."""
     nbytes: int
