@@ -1,6 +1,10 @@
 """What a save and a load send: few messages of a bounded size, and nothing per tensor over the control channel."""
 
+import os
+import pickle
+
 import lightning.pytorch as pl
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,11 +13,13 @@ from torch import nn
 from lightning_coll import collectives
 from lightning_coll.comm import calls
 from lightning_coll.comm.backend import Communicator
+from lightning_coll.comm.control import ControlChannel
 from lightning_coll.comm.groups import groups
 from lightning_coll.engines.checkpoints import sharing
 from lightning_coll.engines.checkpoints.snapshot import pack
 from lightning_coll.engines.parallel import sharded_state, state_gather
 from lightning_coll.engines.parallel.buckets import Buckets
+from lightning_coll.ranks import get_global_rank
 from tests.checkpoints.toy import assert_same, read
 from tests.harness import current_backend, make_trainer, run_ranks
 
@@ -23,7 +29,7 @@ class Traffic:
 
     def __enter__(self):
         self.messages, self.control_bytes, self._patch = [], 0, pytest.MonkeyPatch()
-        start, pickled = Communicator._start, dist.distributed_c10d._object_to_tensor
+        start = Communicator._start
 
         def counted_start(comm, label, flat, *args, **options):
             if comm is groups.world.comm:
@@ -32,13 +38,17 @@ class Traffic:
                 self.control_bytes += flat.nbytes
             return start(comm, label, flat, *args, **options)
 
-        def counted_pickle(*args):
-            data, size = pickled(*args)
-            self.control_bytes += data.nbytes
-            return data, size
+        def counted(send):
+            def counted_send(control, call, value, *args):
+                if send.__name__ != "broadcast" or dist.get_rank() == 0:
+                    self.control_bytes += len(pickle.dumps(value))
+                return send(control, call, value, *args)
+
+            return counted_send
 
         self._patch.setattr(Communicator, "_start", counted_start)
-        self._patch.setattr(dist.distributed_c10d, "_object_to_tensor", counted_pickle)
+        for send in (ControlChannel.gather, ControlChannel.gather_to_first, ControlChannel.broadcast):
+            self._patch.setattr(ControlChannel, send.__name__, counted(send))
         self.waits = -calls.entered()
         return self
 
@@ -52,7 +62,7 @@ class Many(pl.LightningModule):
     def __init__(self, tensors):
         super().__init__()
         self.weights = nn.ParameterList(torch.randn(70) for _ in range(tensors))
-        self.noise = torch.Generator().manual_seed(dist.get_rank() if dist.is_initialized() else 0)
+        self.noise = torch.Generator().manual_seed(get_global_rank())
 
     def training_step(self, batch):
         return torch.stack(list(self.weights)).square().sum() * torch.rand((), generator=self.noise)
@@ -85,6 +95,47 @@ def test_traffic_follows_the_buckets_and_not_the_tensors(backend):
         for small, large in zip(few, many, strict=True):
             assert len(large.messages) == len(small.messages) and large.waits == small.waits
             assert large.control_bytes <= small.control_bytes + 50
+
+
+class Masked(pl.LightningModule):
+    """Its start hook gives each layer the same mask and rate on all ranks, beside generators that differ."""
+
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(2, 2) for _ in range(layers))
+        self.draws, self.noise = np.random.default_rng(get_global_rank()), torch.Generator()
+        self.noise.manual_seed(get_global_rank())
+
+    def on_train_epoch_start(self):
+        for number, layer in enumerate(self.layers):
+            layer.mask, layer.rate = torch.full((1000,), float(number)), 0.5
+
+    def training_step(self, batch):
+        self.drawn = self.draws.random() + torch.rand((), generator=self.noise).item()
+        return sum(layer.bias.sum() * layer.mask[-1] * layer.rate * self.drawn for layer in self.layers)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+
+def save_masked(layers):
+    class Save(pl.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 1:
+                with Traffic() as self.traffic:
+                    trainer.save_checkpoint("masked.ckpt")
+
+    modules, save, loader = [Masked(layers), Masked(layers)], Save(), torch.utils.data.DataLoader(range(9))
+    make_trainer(max_steps=2, callbacks=[save]).fit(modules[0], loader)
+    make_trainer(max_steps=2).fit(modules[1], loader, ckpt_path="masked.ckpt")
+    assert_same(*[(one.drawn, one.state_dict(), [layer.mask for layer in one.layers]) for one in modules])
+    return save.traffic.control_bytes, os.path.getsize("masked.ckpt")
+
+
+def test_what_all_ranks_hold_alike_is_neither_sent_nor_stored_by_each():
+    (few_sent, few_stored), (sent, stored) = run_ranks(lambda: [save_masked(2), save_masked(22)], 3)[-1]
+    assert sent <= few_sent + 50
+    assert 20 * 4000 < stored - few_stored < 1.5 * 20 * 4000
 
 
 def odd_state():

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 _MODE = ".training"
+_is_training = attrgetter("training")
 _HOOK_KINDS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _LARGE = 2**20
 """Integer and boolean buffers beyond this many elements are masks or packed weights, which no forward pass changes."""
@@ -27,9 +29,13 @@ class BufferCopies:
         }
         self._copies: dict[str, Tensor] = {}
 
-    @torch.no_grad()
     def take(self) -> None:
         """Copy them, with one kernel for each dtype and no wait for the device."""
+        if self._places:
+            self._copy()
+
+    @torch.no_grad()
+    def _copy(self) -> None:
         alike: dict[object, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
         for key, buffer in self._live().items():
             copy = self._copies.get(key)
@@ -87,7 +93,7 @@ class TrainingModes:
         self.take()
 
     def take(self) -> None:
-        self._taken = [layer.training for layer in self._layers.values()]
+        self._taken = list(map(_is_training, self._layers.values()))
 
     def taken(self) -> dict[str, bool]:
         return dict(zip(self._layers, self._taken, strict=True))

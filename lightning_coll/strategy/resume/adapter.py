@@ -193,13 +193,14 @@ class ResumeAdapter(Adapter):
                 ", ".join(left_out),
             )
         interrupted = control is not None and bool(control.agreed_stop)
+        tables, ranks = collect({"totals": totals, "held": snapshot.user_state()}, own, control)
         return {
             **self._data.state_dict(),
             **common,
-            **collect({"totals": totals, "held": snapshot.user_state()}, control),
+            **tables,
             "position": asdict(at),
             "world": context.world_size,
-            "ranks": control.gather_to_first("save_checkpoint (positions in the data)", own) if control else [own],
+            "ranks": ranks,
             "buffers": buffers,
             "gradients": gradients_to_save(trainer, at) if self._fitting and not alone else {},
             "switches": snapshot.flags(),

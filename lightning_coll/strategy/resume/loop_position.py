@@ -36,7 +36,7 @@ class PositionTracker:
         events.around_module_hooks(Order.RESUME, ".on_train_epoch_end", before=self._before_end_hook)
 
     def move(self, **changes: Any) -> None:
-        self.at: Position = replace(self.at, **changes)
+        self.at: Position = Position(**vars(self.at) | changes)  # twice in each step, and ``replace`` is slow
 
     # Going back
 
