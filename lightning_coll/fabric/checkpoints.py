@@ -13,6 +13,7 @@ from lightning_coll.comm.control import ControlChannel
 from lightning_coll.comm.groups import groups
 from lightning_coll.engines.checkpoints import sharing, storage
 from lightning_coll.engines.checkpoints.format import FORMAT_VERSION, STATE_KEY
+from lightning_coll.engines.checkpoints.garbage import collector_paused
 from lightning_coll.engines.checkpoints.snapshot import Snapshots, pack
 from lightning_coll.engines.parallel.free_loop import FreeLoop
 from lightning_coll.engines.parallel.sharded_state import guard_of, is_sharded
@@ -20,6 +21,7 @@ from lightning_coll.fabric import lightning_names as names
 from lightning_coll.fabric.common.checkpoint_plugin import CheckpointPlugin, write_errors
 
 
+@collector_paused()
 def save(
     ddp: names.DDPBase, loop: FreeLoop | None, path: Any, state: dict[str, Any], storage_options: Any, filters: Any
 ) -> None:
@@ -85,6 +87,7 @@ def _load_into(ddp: names.DDPBase, target: Any, saved: Mapping[str, Any], strict
         target.load_state_dict(saved)
 
 
+@collector_paused()
 def _read(read: Callable[[], dict[str, Any]], path: str, may_share: bool) -> dict[str, Any]:
     """Rank 0 reads for all, unless the ranks name different files."""
     control = _control()

@@ -1,5 +1,6 @@
 """What a save and a load send: few messages of a bounded size, and nothing per tensor over the control channel."""
 
+import gc
 import os
 import pickle
 
@@ -136,6 +137,31 @@ def test_what_all_ranks_hold_alike_is_neither_sent_nor_stored_by_each():
     (few_sent, few_stored), (sent, stored) = run_ranks(lambda: [save_masked(2), save_masked(22)], 3)[-1]
     assert sent <= few_sent + 50
     assert 20 * 4000 < stored - few_stored < 1.5 * 20 * 4000
+
+
+def save_twice_and_watch_the_collector():
+    states = []
+
+    class Save(pl.Callback):
+        def on_save_checkpoint(self, *_):
+            states.append(gc.isenabled())
+            if len(states) == 1:
+                raise KeyError
+
+        def on_train_end(self, trainer, _):
+            with pytest.raises(KeyError):
+                trainer.save_checkpoint("a.ckpt")
+            states.append(gc.isenabled())
+            gc.disable()
+            trainer.save_checkpoint("a.ckpt")
+            states.append(gc.isenabled())
+
+    make_trainer(max_steps=1, callbacks=[Save()]).fit(Many(1), torch.utils.data.DataLoader(range(9)))
+    return states
+
+
+def test_a_save_pauses_the_garbage_collector_and_leaves_it_as_it_was():
+    assert run_ranks(save_twice_and_watch_the_collector, 1) == [[False, True, False, False]]
 
 
 def odd_state():

@@ -18,6 +18,7 @@ from lightning_coll.engines.checkpoints import storage
 from lightning_coll.engines.checkpoints.background import BackgroundJobs
 from lightning_coll.engines.checkpoints.env_references import stored_state
 from lightning_coll.engines.checkpoints.format import FORMAT_VERSION, STATE_KEY
+from lightning_coll.engines.checkpoints.garbage import collector_paused
 from lightning_coll.engines.checkpoints.plain import loads_without_code
 from lightning_coll.engines.checkpoints.snapshot import UNPICKLABLE, Snapshots, storage_addresses
 from lightning_coll.engines.parallel.sharded_state import fresh_tensor, is_sharded, own_shares
@@ -65,6 +66,7 @@ class CheckpointAdapter(Adapter):
         events.read_checkpoint.before(Order.CHECKPOINTS, self.flush)
         # Before the state is gathered, not only before it is copied: else two snapshots would be in memory.
         events.save_checkpoint.before(Order.CHECKPOINTS, self.flush)
+        events.save_checkpoint.around(Order.CHECKPOINTS, _without_collector)
         events.train_end_hooks.before(Order.CHECKPOINTS, self.flush)
         # RankZeroCheckpoint has flushed before its first file, and its second must not wait for the first.
         events.checkpoint_exists.before(Order.CHECKPOINTS, lambda: self.flush() if self._background is None else None)
@@ -282,3 +284,8 @@ class CheckpointAdapter(Adapter):
 
     def _lacks_shards(self) -> bool:
         return self.context.cut_off and any(map(is_sharded, self.context.optimizers))
+
+
+@collector_paused()
+def _without_collector(save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    save(*args, **kwargs)

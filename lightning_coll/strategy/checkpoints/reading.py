@@ -12,6 +12,7 @@ from lightning_coll.comm.groups import groups
 from lightning_coll.engines.checkpoints import sharing
 from lightning_coll.engines.checkpoints.env_references import reveal_checkpoint
 from lightning_coll.engines.checkpoints.format import STATE_KEY
+from lightning_coll.engines.checkpoints.garbage import collector_paused
 from lightning_coll.engines.checkpoints.identity import Run
 from lightning_coll.engines.checkpoints.newest import warn_of_changes
 from lightning_coll.engines.checkpoints.plain import NeedsTrust, from_plain
@@ -51,6 +52,7 @@ class CheckpointReader:
     def end_run(self) -> None:
         self._chosen, self._has_started = None, False
 
+    @collector_paused()
     def read_chosen(self, read: Callable[..., None], checkpoint_path: Any = None, weights_only: Any = None) -> None:
         """All ranks resume from rank 0's path, whatever the others have found on their own disks."""
         is_first, self._has_started = not self._has_started, True  # later on, a tuner restores a file of its own
