@@ -83,12 +83,12 @@ class Evaluation(Adapter):
 
     def _step(self, loop: Any, proceed: Callable[..., None], batch: Any, index: int, loader: int, source: Any) -> None:
         """``source`` is the ``dataloader_iter`` of a step that fetches its own batch."""
-        sampler = self._loaders.sampler(loader)
+        sampler, predicting = self._loaders.sampler(loader), loop is self.trainer.predict_loop
         with ExitStack() as stack:
             if source is not None:
                 self._awaits_fetch.append(stack)
                 stack.callback(self._awaits_fetch.clear)
-            elif self.trainer.predicting:
+            elif predicting:
                 self._enter_batch(stack, loader, index)
                 predictions = loop.predictions if loop.num_dataloaders == 1 else loop.predictions[loader]
                 for kept in (predictions, loop.epoch_batch_indices[loader]) if self.batch.is_repeat else ():
@@ -100,9 +100,9 @@ class Evaluation(Adapter):
                 if is_cut_to_one:
                     return self._run_one_sample(loop, lambda one: proceed(one, index, loader, None), batch, sampler)
             proceed(batch, index, loader, source)
-            if self.trainer.predicting and source is not None:
+            if predicting and source is not None:
                 self.predictions.note_batch(names.fetched_loader(loop), None, None)
-            elif self.trainer.predicting and not self.batch.is_repeat:
+            elif predicting and not self.batch.is_repeat:
                 self.predictions.note_batch(loader, index, sampler)
 
     def _after_fetch(self) -> None:

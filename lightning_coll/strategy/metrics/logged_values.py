@@ -80,12 +80,12 @@ class LoggedValues:
         loader = results.dataloader_idx if options.get("add_dataloader_idx", True) else None
         key = f"{fx}.{name}" if loader is None else f"{fx}.{name}.{loader}"  # as Lightning makes it
         # A subgroup's members must all make the call. If this one has no total yet, its repeat has to serve.
-        earlier = results.get(key) if is_repeat else None
-        has_total = earlier is not None and earlier.meta.on_epoch and earlier.update_called
+        earlier = results.get(key)
+        has_total = is_repeat and earlier is not None and earlier.meta.on_epoch and earlier.update_called
         totals = metric_state(earlier) if has_total else {}
         if is_synced:
             options["sync_dist_fn"] = names.Sync.no_op
-        stock(fx, name, value, **options)
+        _log_in_place(earlier, value, partial(stock, fx, name, value, **options))
         logged, meta = results[key], results[key].meta
         vars(logged).update(totals)
         if not is_synced:
@@ -222,6 +222,17 @@ class LoggedValues:
             names.logger_connector(trainer).log_metrics(row, step=first + number)
             steps[loader] = max(steps[loader], first + number + 1)  # another rank may have had more batches
         self._held, self._first_step = [], None
+
+
+def _log_in_place(logged: Any, value: Any, log_value: Callable[[], None]) -> None:
+    """Lightning moves a key's state to the value's device each time. Even if it is there, that is most of the cost."""
+    if not (logged is not None and logged.is_tensor and logged.value.device == value.device):
+        return log_value()
+    logged.to = lambda _: logged
+    try:
+        log_value()
+    finally:
+        del vars(logged)["to"]
 
 
 def epoch_total(logged: Any) -> tuple[Tensor | None, Any]:
