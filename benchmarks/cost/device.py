@@ -208,7 +208,11 @@ class Device(TorchDispatchMode):
             def wait_stream(self, other: "Stream") -> None:
                 self.wait_event(other.record_event())
 
+            def synchronize(self) -> None:
+                device.wait()
+
         torch.cpu.Event, torch.cpu.Stream = Event, Stream
+        torch.cpu.synchronize = lambda *_: device.wait()
         torch.cpu._current_stream = torch.cpu._default_cpu_stream = Stream(number=0)
 
 

@@ -13,6 +13,7 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
 _LARGE_BYTES = 2**15
+_LARGE_MESSAGE_BYTES = 2**20  # integers and bytes of less may be a message that has to be read
 
 _hollow: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 _lenders: weakref.WeakKeyDictionary[UntypedStorage, UntypedStorage | None] = weakref.WeakKeyDictionary()
@@ -72,7 +73,7 @@ def run(op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 def _allocate(meta: Tensor, from_hollow: bool) -> Tensor:
     tensor = torch.empty_strided(meta.shape, meta.stride(), dtype=meta.dtype, device="cpu")
-    if tensor.nbytes < _LARGE_BYTES or not (from_hollow or tensor.is_floating_point()):
+    if tensor.nbytes < (_LARGE_BYTES if from_hollow or tensor.is_floating_point() else _LARGE_MESSAGE_BYTES):
         return tensor.zero_()
     _hollow.add(tensor.untyped_storage())
     return tensor

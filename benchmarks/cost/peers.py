@@ -3,11 +3,14 @@
 Only a broadcast cannot be answered so. A rank other than 0 is given what rank 0 has broadcast in an earlier run.
 """
 
+import itertools
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import cache
+from importlib import import_module
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -28,6 +31,7 @@ _KINDS = {
     },
 }
 _SUM = 0
+_ranks = cache(dist.get_process_group_ranks)
 
 
 class Peers:
@@ -52,6 +56,8 @@ class Peers:
 
         dist.new_group = new_fake_group
         self._pickles.install()
+        # The one thing that the peers must not echo.
+        mock.patch.object(import_module("lightning_coll.comm.groups"), "_host_identity", _NextHost).start()
 
     def _communicate(self, op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> Any:
         given, tensors = by_name(op, args, kwargs), tensors_in(args)
@@ -62,9 +68,11 @@ class Peers:
         nbytes = 0 if kind == "barrier" else max(sum(t.nbytes for t in tensors_in(value)) for value in args)
         nbytes += self._pickles.bytes_left_out(tensors[-1])
         peer = None if peer == group.rank() else peer
-        message = Message(
-            kind, group.group_name, group.size(), _hosts(group), on_host, nbytes, peer, self._device.stream
-        )
+        ranks = _ranks(group)
+        if splits := given.get("input_split_sizes"):  # only some take part
+            ranks = sorted({*itertools.compress(ranks, splits), dist.get_rank()})
+        hosts = len({rank // GPUS_PER_HOST for rank in ranks})
+        message = Message(kind, group.group_name, len(ranks), hosts, on_host, nbytes, peer, self._device.stream)
         handle = self._device.note(message)
         if not on_host:
             self._device.place(tensors)
@@ -105,6 +113,19 @@ class Peers:
             tensor.zero_()
 
 
+class _NextHost:
+    """Its copies are unpickled in rank order, each as the number of that rank's host."""
+
+    ranks = itertools.count()
+
+    def __reduce__(self) -> tuple:
+        return _next_host, ()
+
+
+def _next_host() -> int:
+    return next(_NextHost.ranks) // GPUS_PER_HOST
+
+
 class _Pickles:
     """Keeps the last pickle. Hollow tensors are left out of it, since W copies of them would fill the memory."""
 
@@ -134,11 +155,6 @@ class _Pickles:
             return 0
         copies, rest = divmod(message.numel(), self.last.numel())
         return 0 if rest else copies * self._left_out
-
-
-@cache
-def _hosts(group: dist.ProcessGroup) -> int:
-    return len({rank // GPUS_PER_HOST for rank in dist.get_process_group_ranks(group)})
 
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

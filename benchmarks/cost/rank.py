@@ -1,13 +1,16 @@
 """Runs one rank of a large job under a real Trainer, in a process of its own, and returns its trace."""
 
 import gc
+import mmap
 import multiprocessing
 import os
 import tempfile
+import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
@@ -34,7 +37,8 @@ SMALL = Transformer(layers=2, width=256, vocabulary=512, length=32)
 PHASES = ("step", "validation", "save")
 VALIDATION_BATCHES = 2
 _WARM_UP_STEPS = 3  # ddp lays out its buckets anew in the second
-_TIMEOUT_S = 600
+_TIMEOUT_S = 1200
+_MEMORY_BYTES = 3 * 2**30
 
 MODES = {
     **{name: contender(name) for name in ("ddp", "fsdp2", "all_reduce", "reduce_scatter", "overlap", "bf16", "fp16")},
@@ -80,15 +84,26 @@ def run_rank(
         process.start()
         pipe.close()
         try:
-            answer = answers.recv() if answers.poll(_TIMEOUT_S) else f"It was still running after {_TIMEOUT_S} s."
-        except EOFError:
-            answer = "Its process died."
+            answer = _answer(answers, process.pid)
         finally:
             process.kill()
             process.join()
     if not isinstance(answer, Run):
         raise RuntimeError(f"Rank {rank} of {world} failed as {mode}:\n{answer}")
     return answer
+
+
+def _answer(answers: Connection, pid: int | None) -> Run | str:
+    deadline = time.monotonic() + _TIMEOUT_S
+    while not answers.poll(0.1):
+        if time.monotonic() > deadline:
+            return f"It was still running after {_TIMEOUT_S} s."
+        if int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE > _MEMORY_BYTES:
+            return "It began to fill the machine's memory: code touches large tensors in a way that hollow.py misses."
+    try:
+        return answers.recv()
+    except EOFError:
+        return "Its process died."
 
 
 def _be_rank(job: Callable[[], None], folder: str, pipe: Connection) -> None:

@@ -23,7 +23,7 @@ class Message(NamedTuple):
     kind: str
     group: str
     size: int
-    """Ranks in the group."""
+    """Ranks that take part."""
     hosts: int
     """Hosts that they are on."""
     on_host: bool

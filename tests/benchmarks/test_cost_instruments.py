@@ -36,6 +36,7 @@ def test_it_sees_each_way_in_which_the_host_waits_and_no_other():
             "cpu": lambda: x.cpu().tolist(),
             "copy": lambda: torch.empty(64, device="cpu").copy_(x).numpy(),
             "barrier": lambda: dist.barrier(),
+            "synchronize": lambda: torch.cpu.current_stream().synchronize(),
             "in inference": torch.inference_mode()(lambda: float(x[0])),
             "none: non-blocking": lambda: x.to("cpu", non_blocking=True).tolist(),
             "none: on the host": lambda: torch.ones(3).sum().item(),
@@ -78,6 +79,7 @@ def test_it_counts_messages_bytes_and_serial_rounds():
 def test_large_tensors_count_in_full_and_take_no_memory():
     def program(device, x):
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        torch.empty(2**30, dtype=torch.uint8, device="cpu").fill_(1)
         square = x.new_zeros(2**14, 2**14)
         for _ in range(3):
             square = square @ square
