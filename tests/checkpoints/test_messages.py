@@ -91,7 +91,7 @@ def test_traffic_follows_the_buckets_and_not_the_tensors(backend):
     for few, many in run_ranks(lambda: [save_and_load(6), save_and_load(300)], 3, backend=backend):
         save, load, use = many
         assert len(save.messages) == len(use.messages) == 3  # the steps, and Adam's two moments
-        assert len(load.messages) <= 4  # the outline, and one for each dtype
+        assert len(load.messages) == 2  # the outline, and the tensors
         assert load.control_bytes < 200 and use.control_bytes < 500
         for small, large in zip(few, many, strict=True):
             assert len(large.messages) == len(small.messages) and large.waits == small.waits
@@ -239,7 +239,7 @@ def share(staged):
     }
     with Traffic() as traffic:
         received = sharing.broadcast_packed(groups.world, "test", pack(value) if dist.get_rank() == 0 else None)
-    assert max(traffic.messages) == 1024 and len(traffic.messages) <= sum(traffic.messages) // 1024 + 4
+    assert max(traffic.messages) == 1024 and len(traffic.messages) <= sum(traffic.messages) // 1024 + 2
     if dist.get_rank() != 0:
         assert_same(received, value)
         assert received["tied"][0].data_ptr() == received["tied"][1].data_ptr()

@@ -1,7 +1,6 @@
 """Rank 0 alone touches the files. These pass its results, its errors and its checkpoint to the other ranks."""
 
 import pickle
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -70,39 +69,33 @@ def _broadcast(blocks: Sequence[Tensor], comm: Communicator, call: str) -> None:
     staging = torch.empty(size, dtype=torch.uint8, device="cpu")
     buffer = None if device == staging.device else torch.empty(size, dtype=torch.uint8, device=device)
     for pieces in _messages(blocks):
-        counts, dtype = [piece.numel() for piece in pieces], pieces[0].dtype
-        is_joined = len(pieces) > 1
-        flat = staging[: sum(counts) * dtype.itemsize].view(dtype) if is_joined else pieces[0]
+        sizes, is_joined = [piece.numel() for piece in pieces], len(pieces) > 1
+        message = host = staging[: sum(sizes)] if is_joined else pieces[0]
         if is_joined and comm.rank == 0:
-            torch.cat(pieces, out=flat)
-        message = host = flat.view(torch.uint8)
+            torch.cat(pieces, out=host)
         if buffer is not None:
             message = buffer[: len(host)].copy_(host) if comm.rank == 0 else buffer[: len(host)]
         comm.broadcast(message, 0, call).wait()
         if buffer is not None and comm.rank != 0:
             host.copy_(message)
         if is_joined and comm.rank != 0:
-            torch.split_with_sizes_copy(flat, counts, out=pieces)
+            torch.split_with_sizes_copy(host, sizes, out=pieces)
 
 
 def _messages(blocks: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """Runs of flat pieces of one dtype. All but the last of a dtype fill a message."""
-    dtypes = defaultdict(list)
+    """The blocks' bytes, as runs of pieces. Each run but the last fills a message."""
+    pieces: list[Tensor] = []
+    room = _MESSAGE_BYTES
     for block in blocks:
-        dtypes[block.dtype].append(block)
-    for dtype, alike in dtypes.items():
-        pieces: list[Tensor] = []
-        room = capacity = _MESSAGE_BYTES // dtype.itemsize
-        for block in alike:
-            rest = block.cpu().as_strided((count := block.numel(),), (1,))
-            while count >= room:
-                yield [*pieces, rest[:room]]
-                pieces, rest, count, room = [], rest[room:], count - room, capacity
-            if count:
-                pieces.append(rest)
-                room -= count
-        if pieces:
-            yield pieces
+        rest, size = block.cpu().as_strided((block.numel(),), (1,)).view(torch.uint8), block.nbytes
+        while size >= room:
+            yield [*pieces, rest[:room]]
+            pieces, rest, size, room = [], rest[room:], size - room, _MESSAGE_BYTES
+        if size:
+            pieces.append(rest)
+            room -= size
+    if pieces:
+        yield pieces
 
 
 def describe(error: BaseException) -> str:
