@@ -4,7 +4,8 @@ Nothing here is checked across ranks. Every backend other than gloo is treated a
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from datetime import timedelta
+from typing import Any, ClassVar, NamedTuple
 from weakref import WeakSet
 
 import torch
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_coll.comm.calls import Turn, take_turn, waiting
+from lightning_coll.comm.dissemination import timeout_of
 from lightning_coll.process.versions import all_gather_single, reduce_scatter_single
 
 _SMALL_BYTES = 2**18  # below this, gloo's all-reduce spends longer on its hand-overs than on the data
@@ -69,6 +71,17 @@ class Transfer:
             with waiting(self._label, self._ranks, self._turn):
                 for work in works:
                     work.wait()
+
+
+class _Swap(NamedTuple):
+    """gloo's sends and receives. Left alone, they keep the timeout that their group was made with."""
+
+    works: list[Any]
+    timeout: timedelta
+
+    def wait(self) -> None:
+        for work in self.works:
+            work.wait(self.timeout)
 
 
 class Communicator:
@@ -153,7 +166,8 @@ class Communicator:
         group, peers = self.process_group, [(self.rank + step) % self.size for step in range(1, self.size)]
         assert group is not None
         receives = [group.recv([incoming[peer]], peer, _TAG) for peer in peers]
-        return receives + [group.send([outgoing[peer]], peer, _TAG) for peer in peers]
+        sends = [group.send([outgoing[peer]], peer, _TAG) for peer in peers]
+        return [_Swap(receives + sends, timeout_of(group))]
 
     def _broadcast(self, flat: Tensor, root: int) -> Any:
         return dist.broadcast(flat, self.ranks[root], self.process_group, async_op=True)
