@@ -48,13 +48,18 @@ def test_runs_are_in_order_and_as_full_as_they_may_be(seed):
         for run in runs:
             before, rest = (sum(map(round_up, part)) for part in (sizes[: run.start], sizes[run.start :]))
             used, limit = sum(round_up(sizes[i]) for i in run), min(max(first, min(before, rest) // 2), capacity)
-            assert used <= limit or len(run) == 1
+            last = round_up(sizes[run[-1]])
+            assert used <= limit or (last > limit and used - last <= limit / 16)
             assert run.stop == len(sizes) or used + round_up(sizes[run.stop]) > limit
 
 
 def test_runs_taper_at_both_ends():
     runs = split([ALIGNMENT] * 100, 25 * ALIGNMENT, 4 * ALIGNMENT)
     assert [len(run) for run in runs] == [4, 4, 4, 6, 9, 13, 20, 20, 10, 5, 4, 1]
+
+
+def test_biases_between_large_matrices_get_no_run_of_their_own():
+    assert split([64, 64, 5000, 64, 5000, 512, 5000], 4096) == [range(3), range(3, 5), range(5, 6), range(6, 7)]
 
 
 def test_predicted_order_is_the_order_of_arrival():

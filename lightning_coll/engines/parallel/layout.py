@@ -8,6 +8,7 @@ from operator import add
 
 ALIGNMENT = 64
 """Tensor starts and shard cuts are multiples of this: other cuts change the bits of vectorised optimizers."""
+_CRUMBS = 16  # less than this part of a run, as the biases between two large matrices, is not worth a collective
 
 
 def round_up(count: int, multiple: int = ALIGNMENT) -> int:
@@ -15,7 +16,7 @@ def round_up(count: int, multiple: int = ALIGNMENT) -> int:
 
 
 def split(sizes: Sequence[int], capacity: int, end_capacity: int | None = None) -> list[range]:
-    """Cut ``sizes`` into runs that fit ``capacity``. A larger tensor gets a run of its own.
+    """Cut ``sizes`` into runs that fit ``capacity``. A larger tensor shares its run only with crumbs before it.
 
     Given an ``end_capacity``, runs taper to that at both ends: each holds at most half of what is done and of what
     is left.
@@ -25,7 +26,7 @@ def split(sizes: Sequence[int], capacity: int, end_capacity: int | None = None) 
     sizes = list(map(round_up, sizes))
     total, limit = sum(sizes), min(end_capacity or capacity, capacity)
     for index, size in enumerate(sizes):
-        if index > start and used + size > limit:
+        if index > start and used + size > limit and (size <= limit or used * _CRUMBS > limit):
             runs.append(range(start, index))
             start, done, used = index, done + used, 0
             limit = min(max(end_capacity or capacity, min(done, total - done) // 2), capacity)
