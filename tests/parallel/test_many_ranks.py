@@ -1,11 +1,13 @@
 """The core as one rank of many, on torch's ``fake`` backend, which takes NCCL's branch and moves no data."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_coll.comm.backend import Communicator
 from lightning_coll.comm.control import ControlChannel
@@ -73,3 +75,54 @@ def test_a_saved_layout_is_kept_on_the_same_number_of_ranks():
         assert lay_out(512, SHARDED | {"bucket_mb": 256}, saved=released)[0] == many
 
     run_ranks(check, 1)
+
+
+class Counted(TorchDispatchMode):
+    operations = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.operations += 1
+        return func(*args, **(kwargs or {}))
+
+
+def operations_per_bucket(world, options):
+    """In a steady step of two batches, with clipping. Those of the model's own passes are left out."""
+    module = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(4)))
+    optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
+
+    def step(backward, no_sync):
+        optimizer.zero_grad()
+        with no_sync():
+            backward(module(torch.ones(256)).sum())
+        backward(module(torch.ones(256)).sum())
+
+    with Counted() as alone:
+        step(torch.Tensor.backward, nullcontext)
+    with (
+        first_of(world),
+        DataParallel(module, [optimizer], ParallelOptions(bucket_mb=0.25, **options), CPU) as parallel,
+    ):
+        for _ in range(2):
+            with Counted() as counted:
+                parallel.begin_batch(opens_window=True)
+                step(parallel.backward, parallel.no_sync)
+                parallel.clip(optimizer, 1.0)
+                parallel.step(optimizer)
+                parallel.finish_weights()
+        return (counted.operations - alone.operations) / len(parallel.bucketed.reducer.buckets)
+
+
+@pytest.mark.parametrize(
+    ("options", "per_rank"),
+    [
+        ({}, 0),
+        (SHARDED, 0),
+        (SHARDED | {"shard_gradients": False, "overlap_param_gather": True}, 0),
+        ({"invariant": True}, 2),  # one addition for each batch
+        (SHARDED | {"invariant": True}, 2),
+    ],
+)
+def test_only_the_invariant_sum_takes_more_operations_on_more_ranks(options, per_rank):
+    ((few, many),) = run_ranks(lambda: [operations_per_bucket(world, options) for world in (8, 512)], 1)
+    assert few > 0
+    assert many - few == per_rank * (512 - 8)
