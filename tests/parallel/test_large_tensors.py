@@ -20,7 +20,7 @@ CASES = {
 @pytest.mark.parametrize("bucket_mb", [0.004, 1])
 def test_with_every_tensor_counted_as_large(bucket_mb, backend):
     def scenario(fit):
-        buckets._SMALL_TENSOR = 1
+        buckets._SMALL_TENSOR, buckets._LARGE_TENSOR = 1, 100
         results = {}
         for name, build in CASES.items():
             module = build()

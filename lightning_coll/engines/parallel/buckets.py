@@ -1,7 +1,7 @@
 """Assigns parameters to buckets. A parameter keeps its place for good, since optimizer state is cut along it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +14,7 @@ USUAL_MB = 25.0
 _LARGEST_DEFAULT_MB = 256.0  # up to three buckets take memory at once
 # Below this mean size, a call per tensor costs more than a second pass over the bucket.
 _SMALL_TENSOR = 2**14
+_LARGE_TENSOR = 2**18
 
 
 class Bucket:
@@ -28,6 +29,7 @@ class Bucket:
         self.dtype, self.device = params[0].dtype, params[0].device
         self.shapes = [param.shape for param in params]
         self.strides = [(p if p.is_contiguous() else torch.empty_like(p, device="meta")).stride() for p in params]
+        self._is_coarse = self.layout.size >= _SMALL_TENSOR * len(params)
 
     @cached_property
     def owned(self) -> list[range]:
@@ -84,17 +86,29 @@ class Bucket:
     def shaped(self, i: int, flat: Tensor) -> Tensor:
         return flat.as_strided(self.shapes[i], self.strides[i])
 
-    def pack(self, flat: Tensor, views: list[Tensor], scale: float) -> set[int]:
-        """Move the parameters' gradients into ``flat``, scaled. Return the positions that had none."""
+    def is_large(self, i: int) -> bool:
+        """Whether parameter ``i`` may be packed ahead of the others."""
+        return self._is_coarse and self.layout.sizes[i] >= _LARGE_TENSOR
+
+    def pack(self, flat: Tensor, views: list[Tensor], scale: float, ahead: Collection[int] = ()) -> set[int]:
+        """Move the parameters' gradients into ``flat``, scaled. Return the positions that had none.
+
+        Those that were packed ``ahead`` are there already, and any more that has come for them is added.
+        """
         sources: list = [param.grad for param in self.params]
+        if True in [source.is_sparse for source in sources if source is not None]:
+            raise SparseGradient(next(p for p in self.params if p.grad is not None and p.grad.is_sparse))
+        for i in ahead:
+            if sources[i] is not None:
+                views[i].add_(sources[i], alpha=scale)
+                sources[i] = None
         missing = {i for i, source in enumerate(sources) if source is None}
         if missing:
-            torch._foreach_zero_([views[i] for i in missing])
+            if empty := [views[i] for i in missing if i not in ahead]:
+                torch._foreach_zero_(empty)
             views = [view for i, view in enumerate(views) if i not in missing]
             sources = [source for source in sources if source is not None]
-        if any(source.is_sparse for source in sources):
-            raise SparseGradient(next(p for p in self.params if p.grad is not None and p.grad.is_sparse))
-        if scale != 1 and self.layout.size >= _SMALL_TENSOR * len(self.params):
+        if scale != 1 and self._is_coarse:
             for view, source in zip(views, sources, strict=True):
                 torch.mul(source, scale, out=view)
         elif sources:
@@ -103,7 +117,7 @@ class Bucket:
                 flat.mul_(scale)
         for param in self.params:
             param.grad = None  # a late gradient must not be added to memory that is being sent
-        return missing
+        return missing.difference(ahead)
 
     @cached_property
     def padding(self) -> Tensor:

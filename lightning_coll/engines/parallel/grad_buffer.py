@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 
+import torch
 from torch import Tensor
 
 from lightning_coll.engines.parallel.buckets import Bucket
@@ -43,6 +44,12 @@ class GradBuffer(ABC):
     def holds_assigned(self, bucket: Bucket) -> bool:
         """Whether a parameter has a gradient other than the one that was published."""
 
+    def begin_round(self, kept_local: Collection[Tensor]) -> None:
+        self.kept_local = kept_local
+
+    def pack_ahead(self, bucket: Bucket, i: int) -> None:  # noqa: B027
+        """Autograd has left a gradient on the large parameter ``i`` of a bucket that is still to be sent."""
+
     def set_aside(self, bucket: Bucket, i: int) -> None:  # noqa: B027
         """Autograd has left a gradient on parameter ``i`` of a bucket that was sent."""
 
@@ -75,6 +82,7 @@ class FullGradBuffer(GradBuffer):
         self._addresses: dict[Bucket, list[int]] = {}
         self._owned: dict[Bucket, list[Tensor | None]] = {}
         self._exchanges: list[Exchange] = []
+        self._ahead: dict[Bucket, set[int]] = {}
 
     def buffer(self, bucket: Bucket) -> tuple[Tensor, list[Tensor]]:
         if bucket not in self._buffers:
@@ -93,9 +101,24 @@ class FullGradBuffer(GradBuffer):
     def holding_is_free(self, buckets: Iterable[Bucket]) -> bool:
         return self._buffers.keys().isdisjoint(buckets)  # else the gradients would pile up beside their buffers
 
+    def begin_round(self, kept_local: Collection[Tensor]) -> None:
+        super().begin_round(kept_local)
+        self._ahead.clear()  # left by a pass that raised
+
+    @torch.no_grad()
+    def pack_ahead(self, bucket: Bucket, i: int) -> None:
+        """It is still in the cache, and the next gradient can have its memory."""
+        if bucket not in self._ahead:
+            self.buffer(bucket)
+        param, ahead = bucket.params[i], self._ahead.setdefault(bucket, set())
+        if i not in ahead and param.grad is not None and not param.grad.is_sparse:
+            torch.mul(param.grad, self.comm_hook.scale, out=self._buffers[bucket][1][i])
+            param.grad = None
+            ahead.add(i)
+
     def send(self, bucket: Bucket) -> None:
         flat, views = self.buffer(bucket)
-        self.missing[bucket] = bucket.pack(flat, views, self.comm_hook.scale)
+        self.missing[bucket] = bucket.pack(flat, views, self.comm_hook.scale, self._ahead.pop(bucket, ()))
         self._exchanges.append(Exchange(self.comm_hook.all_reduce(bucket, flat)))
         if self.comm_hook.is_relayed and len(self._exchanges) > 1:  # or all second transfers would wait for backward
             self._exchanges[-2].advance()

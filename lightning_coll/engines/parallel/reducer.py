@@ -115,9 +115,11 @@ class Reducer:
 
     def _hook_trainable(self, bucket: Bucket) -> int:
         """Returns how many there are. A frozen parameter cannot be hooked until it thaws."""
-        trainable, hook = [param for param in bucket.params if param.requires_grad], partial(self._on_gradient, bucket)
-        for param in trainable:
-            if param not in self._hooks:
+        trainable = [i for i, param in enumerate(bucket.params) if param.requires_grad]
+        shared = partial(self._on_gradient, bucket, None)
+        for i in trainable:
+            if (param := bucket.params[i]) not in self._hooks:
+                hook = partial(self._on_gradient, bucket, i) if bucket.is_large(i) else shared
                 handle = param.register_post_accumulate_grad_hook(hook)
                 self._hooks[param] = handle.id
                 self._tables.append(handle.hooks_dict_ref())
@@ -185,7 +187,7 @@ class Reducer:
         if not self._unsettled <= expected.keys():  # frozen since, but still holding local gradients
             expected = {b: expected.get(b, 0) for b in self.buckets if b in expected or b in self._unsettled}
         hooked = self._yield_to_user_hooks()
-        self.grads.kept_local = hooked if may_keep else ()
+        self.grads.begin_round(hooked if may_keep else ())
         if loss is not None:
             self.others.begin_backward(loss, self.grads.holding_is_free(expected))
         self._holds = bool(hooked) and not isinstance(self.grads, ShardedGradBuffer)  # a hook may look at any gradient
@@ -237,14 +239,15 @@ class Reducer:
                 hooked.add(param)
         return hooked
 
-    def _on_gradient(self, bucket: Bucket, param: Tensor) -> None:
+    def _on_gradient(self, bucket: Bucket, large: int | None, param: Tensor) -> None:
+        """``large`` is the position of a parameter that may be packed ahead."""
         awaited, stream = self._awaited, self._stream
         if stream is not None and awaited is not None and _raw_stream(stream.device_index) != stream.cuda_stream:
             # A hook runs on the stream where its accumulator was made, such as that of a CUDA graph's capture. A bucket
             # mixes many parameters' gradients, so all its work must be on one stream.
             stream.wait_stream(torch.cuda.current_stream(stream.device))
             with torch.cuda.stream(stream):
-                return self._on_gradient(bucket, param)
+                return self._on_gradient(bucket, large, param)
         if bucket in self.grads.missing:
             self.grads.set_aside(*self.buckets.places[param])
         if awaited is None or bucket not in awaited:
@@ -252,6 +255,8 @@ class Reducer:
             return
         awaited[bucket] = left = awaited[bucket] - 1
         if left > 0:
+            if large is not None and not self._holds:
+                self.grads.pack_ahead(bucket, large)
             return
         if left < 0 and self._order.index(bucket) < self._sent:  # as when reentrant checkpointing reuses a layer
             self._came_late = True
