@@ -1,5 +1,7 @@
 """A compressed bucket costs as many operations on any number of ranks. torch's fake backend takes NCCL's branch."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_coll.comm.backend import Communicator
+from lightning_coll.comm.grid import Grid
 from lightning_coll.engines.parallel.buckets import Bucket
 from lightning_coll.engines.parallel.comm_hooks import Exchange, finish_all
 from lightning_coll.engines.parallel.compression import COMPRESSIONS
@@ -34,7 +37,10 @@ class Meter(TorchDispatchMode):
 
 def measure(compression, exchange, world):
     dist.init_process_group("fake", rank=3, world_size=world, store=FakeStore())
-    hook = COMPRESSIONS[compression](Communicator(dist.group.WORLD), ParallelOptions())
+    comm = Communicator(dist.group.WORLD)
+    grid = Grid(comm, Communicator(dist.new_group(list(range(8))))) if world > 8 else None
+    with mock.patch("lightning_coll.engines.parallel.compression.find_grid", lambda _: grid):
+        hook = COMPRESSIONS[compression](comm, ParallelOptions())
     bucket = Bucket(0, [torch.zeros(512, 256), torch.zeros(256)], 3, world)
     flat = bucket.zeros()
     into = bucket.zeros(bucket.layout.shard_size), True, lambda size, dtype: torch.zeros(size, dtype=dtype)
@@ -49,7 +55,7 @@ def test_operations_and_memory_do_not_grow_with_the_ranks(compression):
     exchanges = ["all_reduce"] if compression == "powersgd" else ["all_reduce", "reduce_scatter", "share_update"]
     (results,) = run_ranks(lambda: [[measure(compression, e, world) for world in (8, 512)] for e in exchanges], 1)
     for exchange, (few, many) in zip(exchanges, results, strict=True):
-        assert 0 < many[0] <= few[0] < 100, exchange
-        assert many[1] <= few[1], exchange
+        assert 0 < many[0] <= 2 * few[0] < 200, exchange
+        assert many[1] <= 2 * few[1], exchange
         if compression != "powersgd":
             assert few[2] <= 1, f"{exchange} makes a float32 tensor that is larger than a shard"

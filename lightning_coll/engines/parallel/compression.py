@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_coll.comm.backend import Allocate, Communicator, Transfer
 from lightning_coll.comm.control import ControlChannel
+from lightning_coll.comm.grid import Grid, find_grid
 from lightning_coll.comm.groups import groups
 from lightning_coll.engines.parallel.buckets import Bucket, real
 from lightning_coll.engines.parallel.comm_hooks import CommHook, Steps
@@ -62,13 +63,17 @@ class Float16:
 
 
 class HalfPrecisionHook(CommHook):
-    """16 bits: slices travel rounded, with no arithmetic on the way, and their owner adds them in at least 32."""
+    """16 bits: slices travel rounded, with no arithmetic on the way, and their owner adds them in at least 32.
+
+    On a ``grid``, each host first adds its slices unrounded. Otherwise each of its ranks would send the network a whole
+    bucket, where a ring sends one for all of them.
+    """
 
     is_relayed = True
 
-    def __init__(self, comm: Communicator, codec: BFloat16 | Float16) -> None:
+    def __init__(self, comm: Communicator, codec: BFloat16 | Float16, grid: Grid | None) -> None:
         super().__init__(comm)
-        self._codec = codec
+        self._codec, self._grid = codec, grid
 
     def all_reduce(self, bucket: Bucket, flat: Tensor) -> Steps:
         rows = self._rows(flat)
@@ -89,7 +94,10 @@ class HalfPrecisionHook(CommHook):
     def _sum_slices(
         self, bucket: Bucket, rows: Tensor, coded: Tensor, shard: Tensor, fresh: bool, allocate: Allocate
     ) -> Steps:
-        rank, wide = self.comm.rank, torch.promote_types(rows.dtype, torch.float32)
+        rank, all_to_all, wide = self.comm.rank, self.comm.all_to_all, torch.promote_types(rows.dtype, torch.float32)
+        if grid := self._grid:  # from here on there is one row per host
+            rows = _sum_within(grid.host, rows, wide, bucket.label)
+            rank, all_to_all, coded = rank // grid.host.size, grid.all_to_all_by_host, coded[: len(rows)]
         others = slice(0, rank), slice(rank + 1, None)  # this rank's own slice is never rounded
         for some in others:
             self._codec.encode(rows[some], coded[some])
@@ -101,7 +109,7 @@ class HalfPrecisionHook(CommHook):
                 self._codec.add(part, total)
         else:  # as few kernels on any number of ranks, and the rows that have left make room for those that come
             received = allocate(coded.numel(), coded.dtype)
-            yield self.comm.all_to_all(received, coded.view(-1), bucket.label)
+            yield all_to_all(received, coded.view(-1), bucket.label)
             for some in others:
                 self._codec.decode(received.view_as(coded)[some], rows[some])
             total = rows.sum(0, dtype=wide)
@@ -122,6 +130,10 @@ class HalfPrecisionHook(CommHook):
         yield self.comm.all_gather(coded.view(-1), f"weights of {bucket.label}")
         self._codec.add(coded, rows)
 
+    def close(self) -> None:
+        super().close()
+        self._grid = None
+
     def _rows(self, flat: Tensor) -> Tensor:
         return real(flat).view(self.comm.size, -1)
 
@@ -130,6 +142,14 @@ class HalfPrecisionHook(CommHook):
 
     def _buffer(self, rows: Tensor) -> Tensor:
         return rows.new_empty(self._coded_size(rows), dtype=self._codec.dtype).view(len(rows), -1)
+
+
+def _sum_within(host: Communicator, rows: Tensor, dtype: torch.dtype, label: str) -> Tensor:
+    """The host's sum of the rows whose owners have this rank's place on their hosts."""
+    by_place = rows.view(-1, host.size, rows.shape[1]).transpose(0, 1)
+    by_place = by_place.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    host.reduce_scatter(by_place.view(-1), label).wait()  # as a step of its own, it would hold up the slow transfer
+    return by_place[host.rank].clone()
 
 
 def _pieces(total: Tensor, part: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -234,7 +254,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 
 
 COMPRESSIONS: dict[str, Callable[[Communicator, ParallelOptions], CommHook]] = {
-    "bf16": lambda comm, _: HalfPrecisionHook(comm, BFloat16()),
-    "fp16": lambda comm, _: HalfPrecisionHook(comm, Float16()),
+    "bf16": lambda comm, _: HalfPrecisionHook(comm, BFloat16(), find_grid(comm)),
+    "fp16": lambda comm, _: HalfPrecisionHook(comm, Float16(), find_grid(comm)),
     "powersgd": lambda comm, options: PowerSGDHook(comm, options.powersgd_rank),
 }
