@@ -26,7 +26,8 @@ def first_of(world):
     """The other ranks agree with this one in everything."""
     dist.init_process_group("fake", rank=0, world_size=world, store=FakeStore())
     comm = Communicator(dist.group.WORLD)
-    groups._groups = {"world": Group("world", comm.ranks, Channels(comm, ControlChannel(comm.ranks, None)), CPU)}
+    channels = Channels(comm, ControlChannel(comm.ranks, None))
+    groups._groups = {name: Group(name, comm.ranks, channels, CPU) for name in ("world", "host")}
     groups._default = dist.group.WORLD
     yield
     groups._groups, groups._default = {}, None
@@ -52,8 +53,9 @@ def test_buckets_that_travel_in_slices_grow_with_the_ranks():
         assert len(few) == 97
         for options in (SHARDED, {"invariant": True}, {"compression": "bf16"}):
             sizes, _ = lay_out(512, options)
-            assert len(sizes) <= 32
-            assert max(sizes[:-1]) <= 256  # the last is the embedding alone
+            assert len(sizes) <= 26
+            assert max(sizes) <= 400
+        assert len(lay_out(64, SHARDED)[0]) <= 40
         assert lay_out(4096, SHARDED)[0] == sizes
         assert lay_out(512, {})[0] == lay_out(512, SHARDED | {"bucket_mb": 25})[0] == few
         small, _ = lay_out(512, SHARDED, width=384)  # it still overlaps, and is never in transit as a whole
@@ -72,7 +74,7 @@ def test_a_saved_layout_is_kept_on_the_same_number_of_ranks():
         kept, saved_again = lay_out(512, SHARDED, saved=released)
         assert kept == lay_out(512, SHARDED, saved=saved_again)[0] == few
         assert lay_out(256, SHARDED, saved=saved_again)[0] == many
-        assert lay_out(512, SHARDED | {"bucket_mb": 256}, saved=released)[0] == many
+        assert lay_out(512, SHARDED | {"bucket_mb": 400}, saved=released)[0] == many
 
     run_ranks(check, 1)
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from lightning_coll.engines.parallel.layout import Layout, split
 
 USUAL_MB = 25.0
-_LARGEST_DEFAULT_MB = 256.0  # up to three buckets take memory at once
+_MB_PER_HOP = 3.0
+_LARGEST_DEFAULT_MB = 400.0  # up to three buckets take memory at once
 # Below this mean size, a call per tensor costs more than a second pass over the bucket.
 _SMALL_TENSOR = 2**14
 _LARGE_TENSOR = 2**18
@@ -132,11 +133,11 @@ class Buckets:
     """All buckets, in the order in which they are sent.
 
     ``hops`` is the number of ranks that an exchange visits one by one, at a fixed cost each. With no ``capacity_mb``,
-    a bucket has 1 MiB for each of them.
+    buckets grow with it.
     """
 
     def __init__(self, capacity_mb: float | None, rank: int, world: int, hops: int = 1) -> None:
-        self.capacity_mb = capacity_mb or min(max(USUAL_MB, float(hops)), _LARGEST_DEFAULT_MB)
+        self.capacity_mb = capacity_mb or min(max(USUAL_MB, _MB_PER_HOP * hops), _LARGEST_DEFAULT_MB)
         self.capacity_bytes = max(int(self.capacity_mb * 2**20), 1)
         # The link idles until the first bucket is full, and nothing hides the last one's transfer, so both are small.
         self._end_bytes = 2**20 if capacity_mb else int(self.capacity_bytes / USUAL_MB)
