@@ -135,3 +135,33 @@ def test_setting_up_many_tensors_seldom_runs_the_garbage_collector():
 
     for results in core.on_ranks(lambda: list(map(count, MODES)), 2):
         assert all(runs < 60 and is_enabled for runs, is_enabled in results)
+
+
+class Shortened(Net):
+    """In the second step, rank 1 of 2 leaves out the layer whose gradients come first."""
+
+    def __init__(self):
+        super().__init__(momentum)
+        del self.rare, self.unused
+
+    def loss(self, batch):
+        hidden = self.twin(self.middle(self.first(batch[0])).tanh())
+        return (hidden if batch[2][0] == 3 else self.last(hidden)).square().mean()
+
+
+def train_in_a_free_loop(options):
+    module = Shortened()
+    parallel = core.build(module, options)
+    parallel.loop.is_manual, parallel.loop.shards_when_manual = lambda: True, True
+    with parallel:
+        core.take_steps(parallel, 3)
+    return weights(module)
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"), [({"grad_sync": "reduce_scatter"}, 1e-9), ({"compression": "fp16"}, 1e-4)]
+)
+def test_a_rank_that_waits_for_a_bucket_inside_backward_is_not_left_alone(options, tolerance):
+    module = Shortened()
+    plain_loop(module, 2, batches=3)
+    assert_close(core.on_ranks(train_in_a_free_loop, 2, options), [weights(module)] * 2, tolerance)

@@ -19,6 +19,8 @@ class GradBuffer(ABC):
 
     def __init__(self, comm_hook: CommHook) -> None:
         self.comm_hook = comm_hook
+        self.waits_in_send = comm_hook.is_relayed
+        """Whether ``send`` may wait for an earlier bucket."""
         self.missing: dict[Bucket, set[int]] = {}
         """For each bucket that was sent, the positions that have had no gradient."""
         self.kept_local: Collection[Tensor] = ()

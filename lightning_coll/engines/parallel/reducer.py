@@ -211,7 +211,8 @@ class Reducer:
     @torch.no_grad()
     def finish(self, may_skip: bool = False) -> bool:
         """End the round and publish. Returns whether a gradient came late on any rank; ``settle`` then fetches it."""
-        if may_skip and not self._unsettled:
+        # A rank that waits inside backward for a bucket of ours would never come to the vote on what to skip.
+        if may_skip and not self._unsettled and not self.grads.waits_in_send:
             self._skip_untouched()
         self._send_rest()
         # The control channel comes first: it is what tells a rank that its peers are somewhere else.

@@ -92,6 +92,7 @@ class ShardedGradBuffer(GradBuffer):
 
     def __init__(self, comm_hook: CommHook, bucket_bytes: int, on_read: Callable[[], None]) -> None:
         super().__init__(comm_hook)
+        self.waits_in_send = True
         self._on_read = on_read
         self._stages = [StagingBuffer(2 * bucket_bytes + 2**20) for _ in range(_STAGES)]
         self._shards: dict[Bucket, tuple[Tensor, list[Tensor | None]]] = {}
