@@ -251,4 +251,7 @@ def test_every_kind_of_tensor_loads_as_from_torchs_own_file():
         ]
 
     assert facts(ours) == facts(stock)
-    assert len({id(one._backward_hooks) for one in ours}) == len(ours)
+    first, second = (one.requires_grad_() for one in ours[2:4])
+    first.register_hook(lambda gradient: 2 * gradient)
+    (first + second).sum().backward()
+    assert (first.grad.tolist(), second.grad.tolist()) == ([2] * 3, [1] * 3)

@@ -2,7 +2,6 @@
 
 import copyreg
 import pickle
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import IO, Any
 
@@ -10,15 +9,6 @@ import torch
 from torch import Tensor
 
 _STORAGES = (torch.TypedStorage, torch.UntypedStorage)
-
-
-class _NoHooks:
-    """Is stored as an empty ``OrderedDict``, whose own way to pickle is slow."""
-
-    __slots__ = ()
-
-    def __reduce_ex__(self, protocol: object) -> tuple:
-        return OrderedDict, ()
 
 
 class Pickler:
@@ -44,7 +34,8 @@ class Pickler:
             return tensor.__reduce_ex__(self._protocol)
         storage = tensor._typed_storage()
         form = tuple(tensor.shape), tensor.stride()
-        arguments = storage, tensor.storage_offset(), *self._forms.setdefault(form, form), False, _NoHooks()
+        # No gradient, and no hooks. torch's empty table of them would be an object to build for each tensor.
+        arguments = storage, tensor.storage_offset(), *self._forms.setdefault(form, form), False, None
         if tensor.dtype not in self._rebuilders:
             rebuild, theirs = tensor.__reduce_ex__(self._protocol)
             is_same = type(theirs[0]) is type(storage) and theirs[1:] == (*arguments[1:-1], {})

@@ -19,6 +19,8 @@ _NUMERIC = frozenset({int, float, bool, Tensor})
 
 def map_leaves(value: Any, change: Callable[[Any, Any], Any], key: Any = None, above: tuple[int, ...] = ()) -> Any:
     """``value`` with ``change(leaf, key)`` for each leaf, but for numbers and tensors. It is copied where needed."""
+    if type(value) is str:
+        return change(value, key)
     if type(value) in (list, tuple) and _NUMERIC.issuperset(map(type, value)):  # a sampler's order may hold millions
         return value
     if type(value) is dict and _NUMERIC.issuperset(map(type, value.values())):  # there is one for each parameter
