@@ -4,7 +4,7 @@ In round k, each rank passes what it knows to the one 2**k places on, and hears 
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
 from functools import lru_cache
@@ -16,8 +16,6 @@ from torch import Tensor
 
 _DIRECT_RANKS = 4  # up to this many, one round that reaches every peer is faster than two
 _TAG = 1
-
-Merge = Callable[[np.ndarray, np.ndarray, np.ndarray], object]
 
 
 def timeout_of(process_group: dist.ProcessGroup) -> timedelta:
@@ -37,8 +35,8 @@ class Dissemination:
         self._rounds = [list(range(1, self._size))] if direct else [[distance] for distance in self._doublings]
         self._buffers = lru_cache(maxsize=8)(_rows)
 
-    def merge(self, own: np.ndarray, merge: Merge) -> np.ndarray:
-        """Combine all members' flat arrays by ``merge(a, b, out)``, to which it must not matter if one comes twice."""
+    def merge(self, own: np.ndarray, merge: np.ufunc) -> np.ndarray:
+        """Combine all members' flat arrays by ``merge``, to which it must not matter if one comes twice."""
         known = own.copy()
         self._run(self._merge_rounds(known, merge))
         return known
@@ -60,14 +58,14 @@ class Dissemination:
         self._run(iter([[self._receive(_tensor(array), -rank) for rank, array in enumerate(others, 1)]]))
         return [own, *others]
 
-    def _merge_rounds(self, known: np.ndarray, merge: Merge) -> Iterator[list[dist.Work]]:
+    def _merge_rounds(self, known: np.ndarray, merge: np.ufunc) -> Iterator[list[dist.Work]]:
         (outgoing, sent), *inboxes = self._buffers(1 + len(self._rounds[0]), known.size, known.dtype)
         for distances in self._rounds:
             outgoing[:] = known
             works = [self._receive(tensor, distance) for (_, tensor), distance in zip(inboxes, distances, strict=True)]
             yield works + [self._send(sent, distance) for distance in distances]
             for incoming, _ in inboxes:
-                merge(known, incoming, known)
+                merge(known, incoming, out=known)
 
     def _gather_rounds(self, rows: np.ndarray) -> Iterator[list[dist.Work]]:
         """Row ``i`` is that of the rank ``i`` places back."""

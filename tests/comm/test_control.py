@@ -3,6 +3,7 @@
 import math
 import signal
 import time
+import warnings
 from datetime import timedelta
 
 import numpy as np
@@ -46,6 +47,7 @@ def flags(rank):
 
 def in_each_size():
     dist.init_process_group("gloo")
+    warnings.simplefilter("error")
     found = {}
     for size in range(2, 9):
         members = list(range(8 - size, 8))
