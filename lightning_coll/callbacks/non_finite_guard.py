@@ -147,6 +147,8 @@ class NonFiniteGuard(Callback):
         self._unhooked = {param: name for name, param in pl_module.named_parameters()}
         self._buffers = SharedBuffers(pl_module) if self.action == "skip" else None
         strategy.context.events.unscaled_loss.around(Order.CALLBACKS, self._note_loss)
+        # Lightning leaves out on_save_checkpoint when it saves the weights only.
+        strategy.context.events.save_checkpoint.before(Order.CALLBACKS, partial(self._before_save, strategy))
         strategy.parallel.core.vetoes.append(lambda _: self._veto(strategy))
         control, sync = strategy.context.control, strategy.parallel.core.bucketed
         # Under torch's wrapper the frame comes before backward, and under local SGD it stays within a site.
@@ -171,13 +173,6 @@ class NonFiniteGuard(Callback):
         self._reset()
 
     @override
-    def on_save_checkpoint(self, trainer: Trainer, *_: Any) -> None:
-        """A GPU answers late, and spoiled weights must not take the place of the last good checkpoint."""
-        strategy = _strategy(trainer)
-        if self.action == "stop" and (self._hooks or self._unhooked) and not strategy.context.failing:
-            self._catch_up(strategy)
-
-    @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._reset()
 
@@ -192,6 +187,11 @@ class NonFiniteGuard(Callback):
     def _note_loss(self, pre_backward: Callable[[Tensor], None], loss: Tensor) -> None:
         self._log.note(_LOSS, loss)
         pre_backward(loss)
+
+    def _before_save(self, strategy: CollStrategy) -> None:
+        """A GPU answers late, and spoiled weights must not take the place of the last good checkpoint."""
+        if self.action == "stop" and (self._hooks or self._unhooked) and not strategy.context.failing:
+            self._catch_up(strategy)
 
     def _catch_up(self, strategy: CollStrategy) -> None:
         self._log.send(strategy.context.trainer.global_step)

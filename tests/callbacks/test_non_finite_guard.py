@@ -96,13 +96,14 @@ def test_a_batchs_second_step_may_be_skipped_too():
     assert run_ranks(train, 2) == [[], []]
 
 
-def test_a_late_answer_comes_before_the_next_checkpoint(monkeypatch):
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_a_late_answer_comes_before_the_next_checkpoint(monkeypatch, weights_only):
     read = FiniteLog.read
     monkeypatch.setattr(FiniteLog, "read", lambda log, wait: read(log, wait) if wait else ())  # as a busy GPU
 
     class Saves(BadGradient):
         def on_train_batch_end(self, *_):
-            self.trainer.save_checkpoint("last.ckpt")
+            self.trainer.save_checkpoint("last.ckpt", weights_only)
 
     for message in run_ranks(stopped, 2, Saves({5}), {}, NonFiniteGuard()):
         assert "first arose at step 2, in:\n  rank 1" in message
