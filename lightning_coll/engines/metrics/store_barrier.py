@@ -75,7 +75,7 @@ class TrainingBarrier(_StoreBarrier):
     """
 
     def __init__(self, control: ControlChannel, name: int, progress: Callable[[], int]) -> None:
-        """``progress`` rises as each batch starts, and as its step ends."""
+        """``progress`` rises as each batch starts, and wherever a rank may go on to wait for the others."""
         self._progress, self._channel = progress, getattr(control.process_group, "group_name", "")
         self._waiting_at: list[Any] = []
         self._answered = ""

@@ -46,7 +46,7 @@ class MetricsAdapter(Adapter):
 
     _first_batch = True
     _has_logger = False
-    _steps_ended = 0
+    _points_passed = 0
 
     def __init__(self, context: RunContext, evaluation: Evaluation) -> None:
         super().__init__(context)
@@ -116,8 +116,8 @@ class MetricsAdapter(Adapter):
         control, fit_loop = self.context.control, self.trainer.fit_loop
         if self.context.world_size > 1 and self._barrier is None:
             (name,) = control.all_max("the start of fit", [propose_barrier_id()])
-            self._steps_ended = 0
-            self._barrier = TrainingBarrier(control, name, lambda: fit_loop.total_batch_idx + self._steps_ended)
+            self._points_passed = 0
+            self._barrier = TrainingBarrier(control, name, lambda: fit_loop.total_batch_idx + self._points_passed)
         self._monitors.before_fit()
         self._stop.agree()
 
@@ -160,6 +160,9 @@ class MetricsAdapter(Adapter):
         if unreduced and (results.training or not on_step) and not self.context.failing:
             self._read_early(on_step, unreduced[-1].origin)
         values = proceed(on_step)
+        if unreduced and on_step and results.training:  # the bar keeps the last reduced value
+            for name in self._values[id(results)].step_names():
+                values["pbar"].pop(name, None)
         self._monitors.overlay(results.training, on_step, values["callback"])
         return values
 
@@ -194,13 +197,23 @@ class MetricsAdapter(Adapter):
             self._plan.request(Point.SHOULD_STOP)
 
     def _after_step(self) -> None:
-        self._steps_ended += 1  # a rank that waits for the values has gone past any earlier read
+        self._points_passed += 1  # a rank that waits for the values has gone past any earlier read
         plan = self._plan
         alike, plan.backward_has_begun = plan.take_alike(), False
         if alike is not None and plan.needed == Point.WITH_GRADIENTS and not self._first_batch:
             self._active.reduce_alike(_END_OF_BATCH, alike)
         elif plan.needed or self._first_batch:
             self._active.reduce(_END_OF_BATCH)
+        self._reduce_unannounced()
+
+    def _reduce_unannounced(self) -> None:
+        """A hook's first value can come after the batch's last frame. From the next frame on, the plan covers it.
+
+        Ranks that have not logged one do not know of it, so it waits for that frame unless all have.
+        """
+        if self._active.steps() and self._all_call(_END_OF_BATCH):
+            self._active.reduce(_END_OF_BATCH)
+        self._points_passed += 1
 
     def _reduce_within_batch(self, place: str) -> None:
         self._active.reduce(place)
@@ -227,6 +240,7 @@ class MetricsAdapter(Adapter):
         writes = self._has_logger and _writes_this_step(self.trainer)
         if self._plan.needed >= Point.AFTER_HOOKS or self._first_batch or writes:
             self._active.reduce(_END_OF_BATCH)
+        self._reduce_unannounced()
         self._first_batch = False
         if self._plan.needed == Point.SHOULD_STOP:
             self._stop.agree()

@@ -126,6 +126,10 @@ class LoggedValues:
         """The step's values that have yet to be reduced."""
         return [entry for key, entry in self._steps.items() if not self._results[key].has_reset]
 
+    def step_names(self) -> list[str]:
+        """What loggers and the progress bar call those."""
+        return [names.forked_name(self._results, self._results[key], on_step=True)[1] for key in self._steps]
+
     def reduce_alike(self, place: str, steps: Sequence[Entry]) -> None:
         """Reduce ``steps``, of which all ranks know that they hold the same keys."""
         for label, value in reduce_alike(self._group(), steps, _shown(place, steps)):
@@ -144,11 +148,13 @@ class LoggedValues:
         entries += steps
         reduced, all_arrived = reduce_by_name(self._group(), entries, _shown(place, entries, news), news, arrived)
         for label, value in reduced:
-            self._publish(label, value)
+            logged = self._publish(label, value)
+            if totals and self._results.training and label.key.startswith(_STEP):
+                self._publish_after_batch(logged, value)
         return all_arrived
 
-    def _publish(self, label: Label, value: Tensor | None) -> None:
-        """Make this the value that Lightning hands to callbacks, loggers and the progress bar."""
+    def _publish(self, label: Label, value: Tensor | None) -> Any:
+        """Make this the value that Lightning hands to callbacks, loggers and the progress bar. Returns its holder."""
         key = label.key.partition(":")[2]
         # Lightning resets a hook's tensors when this rank first logs in it, which may be after the others have.
         is_own = key in self._labels and not (self._results[key].is_tensor and self._results[key].has_reset)
@@ -157,12 +163,20 @@ class LoggedValues:
         if label.key.startswith(_STEP):
             names.step_value.set(logged, value)
             self._steps.pop(key, None)
-            return
+            return logged
         if value is None:  # torchmetrics communicates here, and all ranks come in the same order
             forget_result(logged.value)
             value = logged.value.compute()
         names.epoch_value.set(logged, value)
         self._changed.discard(key)
+        return logged
+
+    def _publish_after_batch(self, logged: Any, value: Tensor) -> None:
+        """Lightning has taken the batch's values already, and would keep this rank's own."""
+        keys = names.forked_name(self._results, logged, on_step=True)
+        names.callback_metrics(self._trainer).update(dict.fromkeys(keys, value))
+        if logged.meta.logger:
+            names.logged_metrics(self._trainer)[keys[1]] = value
 
     def _peers_result(self, key: str, label: Label) -> Any:
         if key not in self._results:
