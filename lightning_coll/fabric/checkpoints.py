@@ -13,12 +13,12 @@ from lightning_coll.comm.control import ControlChannel
 from lightning_coll.comm.groups import groups
 from lightning_coll.engines.checkpoints import sharing, storage
 from lightning_coll.engines.checkpoints.format import FORMAT_VERSION, STATE_KEY
-from lightning_coll.engines.checkpoints.garbage import collector_paused
 from lightning_coll.engines.checkpoints.snapshot import Snapshots, pack
 from lightning_coll.engines.parallel.free_loop import FreeLoop
 from lightning_coll.engines.parallel.sharded_state import guard_of, is_sharded
 from lightning_coll.fabric import lightning_names as names
 from lightning_coll.fabric.common.checkpoint_plugin import CheckpointPlugin, write_errors
+from lightning_coll.process.garbage import collector_paused
 
 
 @collector_paused()

@@ -67,7 +67,9 @@ def pack(value: Any) -> Packed:
 
     for members in _overlapping(tensors):
         first = tensors[members[0]]
-        if len(members) == 1 and first.is_contiguous() and not first.requires_grad and not vars(first):
+        # A dimension of one may have any stride, which tells a 1x1 convolution's memory format.
+        has_usual_strides = first.is_contiguous() and 1 not in first.shape
+        if len(members) == 1 and has_usual_strides and not first.requires_grad and not vars(first):
             views[members[0]] = len(blocks)
             blocks.append(first)
             continue

@@ -16,12 +16,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_coll.comm import calls
 from lightning_coll.comm.backend import Communicator
 from lightning_coll.comm.control import ControlChannel
 from lightning_coll.comm.groups import groups
 from lightning_coll.engines.checkpoints.host_memory import tensor_over
-from lightning_coll.engines.checkpoints.sharing import buffer_device
+from lightning_coll.engines.checkpoints.sharing import buffer_device, choose_channel
 from lightning_coll.engines.parallel.buckets import Bucket
 
 CALL = "gather of optimizer state"
@@ -55,9 +54,12 @@ def gather(
 ) -> tuple[dict[int, dict[str, Any]], dict[int, Outline]]:
     """The whole entries in host memory from ``empty(count, dtype)``, or none without it; and their outlines."""
     told = {key: _outline(entry, *places[key]) for key, entry in own.items() if _owns_start(*places[key])}
-    comm, distinct = _agree(list(dict.fromkeys(told.values())), control)
+    ranks = control.gather(CALL, list(dict.fromkeys(told.values())))
+    distinct = list(dict.fromkeys(outline for rank in ranks for outline in rank))
     if not distinct:
         return {}, {}
+    largest = max(bucket.layout.size * bucket.dtype.itemsize for bucket in {bucket for bucket, _ in places.values()})
+    comm, scratch = choose_channel(groups.world, CALL, min(largest, _MESSAGE_BYTES))
     outlines, scalars = _share_table(own, told, list(places), distinct, comm)
     whole = {key: _without_elements(outline, scalars, key) for key, outline in outlines.items()} if empty else {}
 
@@ -66,8 +68,6 @@ def gather(
         for name, kind, dtype, _ in outline:
             if kind == _ELEMENTS:
                 members[places[key][0], name, dtype].append(key)
-    sizes = [bucket.layout.size * dtype.itemsize for bucket, _, dtype in members]
-    scratch = torch.empty(min(max(sizes, default=0), _MESSAGE_BYTES), dtype=torch.uint8, device=buffer_device(comm))
     for (bucket, name, dtype), keys in members.items():
         pieces = {places[key][1]: own[key][name] for key in keys if name in own.get(key, ())}
         flat = empty(bucket.layout.size, dtype) if empty else None
@@ -96,16 +96,6 @@ def _outline(entry: Mapping[str, Any], bucket: Bucket, i: int) -> Outline:
         else:
             fields.append(Field(name, _OBJECT, pickle.dumps(value), True))
     return tuple(fields)
-
-
-def _agree(own: list[Outline], control: ControlChannel) -> tuple[Communicator, list[Outline]]:
-    """What carries the data, and the distinct outlines of all ranks in one order."""
-    comm = groups.world.comm
-    launched = calls.turns().get(getattr(comm.process_group, "group_name", ""), 0)
-    counts, ranks = zip(*control.gather(CALL, (launched, own)), strict=True)
-    if len(set(counts)) > 1:  # as inside backward, where some ranks have sent a bucket that others still fill
-        comm = Communicator(control.process_group)
-    return comm, list(dict.fromkeys(outline for rank in ranks for outline in rank))
 
 
 def _share_table(

@@ -18,12 +18,12 @@ from lightning_coll.engines.checkpoints import storage
 from lightning_coll.engines.checkpoints.background import BackgroundJobs
 from lightning_coll.engines.checkpoints.env_references import stored_state
 from lightning_coll.engines.checkpoints.format import FORMAT_VERSION, STATE_KEY
-from lightning_coll.engines.checkpoints.garbage import collector_paused
 from lightning_coll.engines.checkpoints.plain import loads_without_code
 from lightning_coll.engines.checkpoints.snapshot import UNPICKLABLE, Snapshots, storage_addresses
 from lightning_coll.engines.parallel.sharded_state import fresh_tensor, is_sharded, own_shares
 from lightning_coll.errors import CheckpointError
 from lightning_coll.fabric.common.checkpoint_plugin import CheckpointPlugin, write_errors
+from lightning_coll.process.garbage import collector_paused
 from lightning_coll.process.logs import get_logger
 from lightning_coll.strategy import lightning_names as names
 from lightning_coll.strategy.adapter import Adapter

@@ -12,13 +12,13 @@ from lightning_coll.comm.groups import groups
 from lightning_coll.engines.checkpoints import sharing
 from lightning_coll.engines.checkpoints.env_references import reveal_checkpoint
 from lightning_coll.engines.checkpoints.format import STATE_KEY
-from lightning_coll.engines.checkpoints.garbage import collector_paused
 from lightning_coll.engines.checkpoints.identity import Run
 from lightning_coll.engines.checkpoints.newest import warn_of_changes
 from lightning_coll.engines.checkpoints.plain import NeedsTrust, from_plain
 from lightning_coll.engines.checkpoints.snapshot import UNPICKLABLE, Packed, pack
 from lightning_coll.errors import CheckpointError
 from lightning_coll.fabric.common.checkpoint_plugin import CheckpointPlugin
+from lightning_coll.process.garbage import collector_paused
 from lightning_coll.process.logs import get_logger
 from lightning_coll.strategy.checkpoints import choice
 from lightning_coll.strategy.context import RunContext
