@@ -18,7 +18,7 @@ import torch
 import torch.utils.serialization
 from fsspec.implementations.memory import MemoryFileSystem
 
-from lightning_coll.engines.checkpoints import archive, storage
+from lightning_coll.engines.checkpoints import archive, quick_pickle, storage
 from lightning_coll.engines.checkpoints.folders import Place, list_files
 from lightning_coll.engines.checkpoints.identity import describe
 from lightning_coll.engines.checkpoints.newest import Search
@@ -229,6 +229,25 @@ def test_a_link_becomes_a_copy_where_there_are_no_links(monkeypatch):
     monkeypatch.setattr(os, "symlink", refuse)
     storage.write_link("last.ckpt", "a.ckpt")
     assert Path("last.ckpt").read_bytes() == Path("a.ckpt").read_bytes()
+
+
+def refuse(*_):
+    raise AttributeError
+
+
+def forget_the_offset(pickler, tensor):
+    rebuild, (storage, _, *rest) = tensor.__reduce_ex__(2)
+    return rebuild, (storage, 0, *rest)
+
+
+@pytest.mark.parametrize("change", [refuse, forget_the_offset])
+def test_a_torch_that_the_quick_pickler_does_not_fit_gets_its_own(change, monkeypatch, request):
+    assert quick_pickle.if_it_works() is quick_pickle
+    quick_pickle.if_it_works.cache_clear()
+    request.addfinalizer(quick_pickle.if_it_works.cache_clear)
+    monkeypatch.setattr(quick_pickle.Pickler, "_reduce", change)
+    archive.save({"state": torch.arange(4.0)[2:]}, "a.ckpt")
+    assert read("a.ckpt")["state"].tolist() == [2, 3]
 
 
 def test_every_kind_of_tensor_loads_as_from_torchs_own_file():

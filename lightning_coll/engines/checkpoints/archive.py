@@ -61,7 +61,7 @@ def save(checkpoint: dict[str, Any], path: str) -> None:
     def fill(file: IO[bytes]) -> None:
         writes = _CommentWriter(file)
         try:
-            torch.save(checkpoint, writes, quick_pickle)  # type: ignore[arg-type]
+            torch.save(checkpoint, writes, quick_pickle.if_it_works())  # type: ignore[arg-type]
         finally:
             if writes.error is not None:  # torch reports only that its archive is at an unexpected position
                 raise writes.error

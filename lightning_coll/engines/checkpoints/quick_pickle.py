@@ -1,14 +1,36 @@
 """A ``pickle_module`` for ``torch.save``. Its files load as the default one's do, and take less time per tensor."""
 
 import copyreg
+import io
 import pickle
+import sys
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from types import ModuleType
 from typing import IO, Any
 
 import torch
 from torch import Tensor
 
 _STORAGES = (torch.TypedStorage, torch.UntypedStorage)
+
+
+@cache
+def if_it_works() -> ModuleType:
+    """This module leans on torch's private ways. Unless a sample comes back intact, give the default one."""
+    whole, file = torch.arange(6, dtype=torch.float32, device="cpu").view(2, 3), io.BytesIO()
+    sample = [whole, whole.T[1:], whole[1, 2]]
+
+    def facts(tensors: list[Tensor]) -> list[tuple]:
+        return [(one.tolist(), one.dtype, one.stride(), one.data_ptr() - tensors[0].data_ptr()) for one in tensors]
+
+    with suppress(Exception):
+        torch.save(sample, file, sys.modules[__name__])
+        file.seek(0)
+        if facts(torch.load(file, weights_only=True, mmap=False)) == facts(sample):
+            return sys.modules[__name__]
+    return pickle
 
 
 class Pickler:
