@@ -1,5 +1,7 @@
 """Under whole-model ``torch.compile``, buckets still leave during backward, and the gradients stay right."""
 
+from functools import partial
+
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -9,6 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from lightning_coll.comm.backend import Communicator
+from lightning_coll.engines.parallel.graph_splits import GraphSplits
+from lightning_coll.engines.parallel.options import ParallelOptions
 from tests.fabric.kit import make_fabric
 from tests.harness import make_trainer, run_ranks
 from tests.parallel.models import assert_close, batch, fit, momentum, plain_loop, weights
@@ -143,7 +147,7 @@ def test_the_graph_is_split_as_by_torchs_wrapper_unless_that_is_off_or_useless()
 
 
 @pytest.mark.slow
-def test_invariant_splits_and_bits_are_the_same_for_any_ranks_and_buckets():
+def test_an_invariant_graph_stays_whole_and_its_bits_are_the_same_for_any_ranks_and_buckets():
     def run(options):
         compiler = Compiler()
         trainer = make_trainer(
@@ -153,4 +157,26 @@ def test_invariant_splits_and_bits_are_the_same_for_any_ranks_and_buckets():
         return trainer.strategy.state_digest(), compiler.parts
 
     alone, together = run_ranks(run, 1, {})[0], run_ranks(run, 2, SHARDED | {"bucket_mb": 1})[0]
-    assert alone == together and alone[1] > 1
+    assert alone == together and alone[1] == 1
+
+
+@pytest.mark.slow
+def test_a_graph_that_dynamo_cannot_split_is_compiled_whole():
+    def forward(layers, x):
+        shape = x.shape  # dynamic from the second batch on, and then it cannot cross a split
+        return layers(x.flatten(0, 1)).view(shape).square().mean()
+
+    def run():
+        layers, compiler, parts = Layers(), Compiler(), []
+        eager = partial(forward, layers)
+        fast = torch.compile(eager, backend=compiler)
+        for length in (2, 3, 4):
+            x, compiler.sent = torch.randn(2, length, 10, dtype=torch.float64), []
+            with GraphSplits(ParallelOptions(bucket_mb=1)):
+                losses = fast(x), eager(x)
+            assert_close(*(torch.autograd.grad(loss, list(layers.parameters())) for loss in losses))
+            parts.append(len(compiler.sent))
+        return parts
+
+    static, *dynamic = run_ranks(run, 1)[0]
+    assert static > 1 and dynamic == [1, 1]

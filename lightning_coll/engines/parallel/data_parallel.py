@@ -139,7 +139,8 @@ class DataParallel:
             )
         sync = BucketedSync(self.module, options, self.device, self.loop, hook, control, self._before_update)
         self.sync, self.bucketed, self._comm_hook = sync, sync, hook
-        self.graph_splits = GraphSplits(options) if comm.size > 1 or options.invariant else None
+        # Splits decide which kernels are fused and in which order gradients are added, so they would change the bits.
+        self.graph_splits = GraphSplits(options) if comm.size > 1 and not options.invariant else None
         for optimizer in self.optimizers:  # before user code can keep a reference to the bare state
             if sync.update and is_elementwise(optimizer):
                 sync.update.guard(optimizer)
