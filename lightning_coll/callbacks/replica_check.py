@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor
 from typing_extensions import override
 
 from lightning_coll.callbacks.reporting import gather
@@ -67,12 +67,10 @@ class ReplicaCheck(Callback):
     def _check(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.world_size == 1:
             return
-        if isinstance(trainer.strategy, CollStrategy):
-            if not trainer.strategy.parallel.core.replicas_agree:
-                return
-            trainer.strategy.parallel.finish_weights()
+        if (common := _common_weights(trainer, module)) is None:
+            return
         step = self._checked_at = trainer.global_step
-        rates, weights = _learning_rates(trainer), _parameter_digests(module)
+        rates, weights = _learning_rates(trainer), _digests(common)
         whole = hashlib.blake2b(repr((rates, weights)).encode(), digest_size=16).digest()
         if len(set(gather(trainer, "ReplicaCheck", whole))) == 1:
             self._agreed_at = step
@@ -97,9 +95,19 @@ def _learning_rates(trainer: Trainer) -> dict[str, str]:
     }
 
 
-def _parameter_digests(module: torch.nn.Module) -> dict[str, str]:
-    names = shared_parameters(module)
-    return {f"Parameter {name!r}": str(sums) for name, sums in zip(names.values(), checksums(list(names)), strict=True)}
+def _common_weights(trainer: Trainer, module: LightningModule) -> dict[str, Tensor] | None:
+    """What all ranks must hold alike by now, or None if the check has to wait."""
+    if isinstance(trainer.strategy, CollStrategy):
+        core = trainer.strategy.parallel.core
+        core.finish_weights()
+        if core.local_sgd:
+            return core.local_sgd.common_weights()
+    return {name: param for param, name in shared_parameters(module).items()}
+
+
+def _digests(weights: dict[str, Tensor]) -> dict[str, str]:
+    sums = checksums(list(weights.values()))
+    return {f"Parameter {name!r}": str(words) for name, words in zip(weights, sums, strict=True)}
 
 
 def _first_difference(ranks: Sequence[dict[str, str]], show: bool) -> str | None:

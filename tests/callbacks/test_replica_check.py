@@ -74,6 +74,29 @@ def test_every_mode_passes_when_healthy_and_names_the_odd_rank(names, backend):
         assert "sync_dist=True" in rate and "sync_dist" not in bit
 
 
+def test_a_delayed_average_is_checked_as_it_leaves_and_at_the_end():
+    delayed = {"grad_sync": "local_sgd", "sync_every": 3, "outer_delay": 2}
+    outer = delayed | {"outer_momentum": 0.9}
+
+    def shift_the_outer_step(module):
+        module.trainer.strategy.parallel.core.local_sgd._outer["last.bias"][0].add_(1)
+
+    def run():
+        return [
+            verdict(outer, steps=7),
+            verdict(delayed, halve_the_rate, [0], step=4),
+            verdict(delayed, flip_a_bit, [1], step=6),
+            verdict(outer, shift_the_outer_step, [1], step=4),
+            verdict(delayed, halve_the_rate, [0], step=4, steps=5),
+        ]
+
+    healthy, rate, bit, agreed, last = run_ranks(run, 2)[0]
+    assert healthy is None
+    assert all("differ at step 6. They last agreed at step 3." in text for text in (rate, bit, agreed))
+    assert "learning rate" in rate and "'unused'" in bit and "'last.bias'" in agreed
+    assert "differ at step 5." in last
+
+
 def test_the_first_parameter_the_last_step_accumulation_and_stock_ddp():
     def run():
         return [

@@ -305,10 +305,6 @@ class DataParallel:
 
     # Evaluation in the middle of training
 
-    @property
-    def replicas_agree(self) -> bool:
-        return self.local_sgd is None or self.local_sgd.replicas_agree
-
     def begin_evaluation(self) -> None:
         """Give every rank the same model, until ``end_evaluation``."""
         if self.local_sgd and self.bucketed:

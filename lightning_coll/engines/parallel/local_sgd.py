@@ -13,6 +13,7 @@ from lightning_coll.comm.groups import groups
 from lightning_coll.engines.parallel import replicas
 from lightning_coll.engines.parallel.delayed_average import DelayedAverage
 from lightning_coll.engines.parallel.options import LoopTraits, ParallelOptions
+from lightning_coll.engines.parallel.pinned import to_pinned
 from lightning_coll.engines.parallel.rank_copies import RankCopies
 from lightning_coll.engines.parallel.replicas import to_host
 from lightning_coll.errors import ConfigError
@@ -44,7 +45,8 @@ class LocalSGD:
     ) -> None:
         self._module, self._options, self._device, self._loop, self._site = module, options, device, loop, list(site)
         self.has_begun = False
-        self.replicas_agree = True
+        self._replicas_agree = True
+        self._has_just_sent = False
         self._trained: dict[str, Tensor] = {}
         self._outer: dict[str, list[Tensor]] = {}
         """For the outer step: each trained weight's last agreed value, and its velocity."""
@@ -68,7 +70,7 @@ class LocalSGD:
     @contextmanager
     def local_steps(self, count: Callable[[], int]) -> Iterator[None]:
         every = self._options.sync_every
-        period, self.replicas_agree = count() // every, False
+        period, self._replicas_agree, self._has_just_sent = count() // every, False, False
         yield
         ends_period = count() // every != period
         if ends_period or count() >= self._due:
@@ -81,12 +83,12 @@ class LocalSGD:
         self._average_untrained()
         if self._options.outer_delay:
             self._delayed.send(self._trained, groups.side("local_sgd").comm, _CALL)
-            self._due = count() + self._options.outer_delay
+            self._due, self._has_just_sent = count() + self._options.outer_delay, True
         else:
             replicas.average(list(self._trained.values()), groups.world.comm, _CALL)
             for name in self._outer:
                 self._outer_step(name, self._trained[name])
-            self.replicas_agree = True
+            self._replicas_agree = True
 
     def before_update(self, names: Mapping[Tensor, str]) -> None:
         """A weight that has been trained travels from then on, even if it is frozen again."""
@@ -129,6 +131,15 @@ class LocalSGD:
             self._land()
         self._delayed, self._corrections = DelayedAverage(), to_host(self._corrections)
 
+    def common_weights(self) -> dict[str, Tensor] | None:
+        """What all ranks now hold alike, by parameter. None between averages."""
+        if not self.holds_own_weights:
+            return self._parameters()
+        if not self._has_just_sent:
+            return None
+        untrained = {name: param for name, param in self._parameters().items() if name not in self._trained}
+        return untrained | {name: agreed for name, (agreed, _) in self._outer.items()}
+
     def _find_moved(self) -> None:
         world = groups.world
         replicas.check_same(world.control, "trainable parameters", dict.fromkeys(self._trained, "trainable"))
@@ -160,15 +171,15 @@ class LocalSGD:
     def forget_own(self) -> None:
         """The same weights are about to be loaded on all ranks."""
         self._land()
-        self._own, self._own_moving, self._corrections, self.replicas_agree = None, None, {}, True
+        self._own, self._own_moving, self._corrections, self._replicas_agree = None, None, {}, True
 
     @property
     def holds_own_weights(self) -> bool:
-        return not self.replicas_agree and self._own is None
+        return not self._replicas_agree and self._own is None
 
     def _borrow_weights(self) -> None:
         self._find_moved()
-        self._own = to_host(self._weights())
+        self._own = to_pinned(self._weights())
         self._land()
         self._correct()
         replicas.average(list(self._trained.values()), groups.world.comm, _CALL)
@@ -180,7 +191,7 @@ class LocalSGD:
 
     def _borrow_moving(self) -> None:
         tensors = self._loop.moving_averages()
-        self._own_moving = to_host(tensors)
+        self._own_moving = to_pinned(tensors)
         replicas.average_changes(list(tensors.values()), groups.world.comm, _CALL)
 
     def _restore_moving(self) -> None:
@@ -193,7 +204,7 @@ class LocalSGD:
         """The module's ``state_dict`` with the ranks' average, while it ``holds_own_weights``."""
         self._borrow_weights()
         state = self._module.state_dict()
-        state.update(to_host(dict(state)))
+        state.update(to_pinned(dict(state)))
         self._restore_weights()
         return state
 
@@ -203,7 +214,7 @@ class LocalSGD:
         replica: dict[str, Any] = {"site": list(self._site)}
         if self._site[0] == groups.world.rank:  # the rest of the site holds the same
             replica |= {
-                "weights": {} if self.replicas_agree else self._own or self._weights(),
+                "weights": {} if self._replicas_agree else self._own or self._weights(),
                 "corrections": self._corrections,
                 "moving_averages": own_moving,
                 "optimizers": optimizers,
@@ -221,7 +232,7 @@ class LocalSGD:
         self._borrow_moving()
         live = {tensor.data_ptr() for tensor in self._loop.moving_averages().values()}
         for state in saved:
-            state |= {k: to_host(v) for k, v in state.items() if isinstance(v, Tensor) and v.data_ptr() in live}
+            state |= to_pinned({k: v for k, v in state.items() if isinstance(v, Tensor) and v.data_ptr() in live})
         own = self._own_moving or {}
         self._restore_moving()
         return own
@@ -250,7 +261,7 @@ class LocalSGD:
             _copy_into(self._parameters() | self._weights(), own["weights"])
             _copy_into(self._loop.moving_averages(), own.get("moving_averages", {}))  # format 1 has none
             self._corrections = to_host({k: v for k, v in own.get("corrections", {}).items() if k in self._trained})
-            self._due, self.replicas_agree = saved.get("due", 0), not own["weights"]
+            self._due, self._replicas_agree = saved.get("due", 0), not own["weights"]
         elif world.rank == 0:
             cause = "The ranks or sites have changed" if saved["replicas"] else "The replicas were too large to save"
             log.info("%s: all go on from the average weights and rank 0's optimizer.", cause)
@@ -258,4 +269,5 @@ class LocalSGD:
 
 def _copy_into(tensors: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
     for name in tensors.keys() & values.keys():
-        replicas.writable(tensors[name]).copy_(replicas.writable(values[name], like=tensors[name]))
+        value = replicas.writable(values[name], like=tensors[name])
+        replicas.writable(tensors[name]).copy_(value, non_blocking=value.is_cpu)

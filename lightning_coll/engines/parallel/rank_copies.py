@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from lightning_coll.comm.control import ControlChannel
-from lightning_coll.engines.parallel.replicas import to_host
+from lightning_coll.engines.parallel.pinned import to_pinned
 from lightning_coll.process.logs import get_logger
 from lightning_coll.ranks import get_global_rank
 
@@ -30,7 +30,7 @@ class RankCopies:
         call = f"save of {self._subject}"
         size = sum(control.gather(call, sum(leaf.nbytes for leaf in tree_leaves(own) if isinstance(leaf, Tensor)))[1:])
         if size <= LIMIT_BYTES:
-            return control.gather_to_first(call, to_host(own))
+            return control.gather_to_first(call, to_pinned(own))
         if not self._has_said and get_global_rank() == control.ranks[0]:
             self._has_said = True
             log.warning(
