@@ -42,7 +42,8 @@ def test_no_accumulator_is_kept_while_a_cuda_graph_may_still_be_captured():
 class Stream:
     """Stands in for CUDA's. It knows the gradients that were made on it, or on a stream that it has waited for."""
 
-    current = device = device_index = None
+    current = device_index = None
+    device = torch.device("cpu")
 
     def __init__(self):
         self.cuda_stream, self.ready = id(self), set()
@@ -62,6 +63,8 @@ def test_a_bucket_is_packed_on_the_training_stream_after_gradients_from_other_st
         training, side, module, packed = Stream(), Stream(), Net(), []
         torch.cuda.stream, torch.cuda.current_stream = Stream.entered, lambda _: Stream.current
         reducer._raw_stream = lambda _: Stream.current.cuda_stream
+        recorded = {}
+        torch.Tensor.record_stream = lambda tensor, stream: recorded.update({tensor: stream})
         on_gradient, pack = reducer.Reducer._on_gradient, buckets.Bucket.pack
 
         def on_own_stream(self, *args):
@@ -74,7 +77,8 @@ def test_a_bucket_is_packed_on_the_training_stream_after_gradients_from_other_st
 
         def checked_pack(bucket, *args):
             made = {param for param in bucket.params if param.grad is not None}
-            packed.append(Stream.current is training and made <= training.ready)
+            are_kept = all(recorded.get(param.grad) is training for param in made & side.ready)
+            packed.append(Stream.current is training and made <= training.ready and are_kept)
             return pack(bucket, *args)
 
         reducer.Reducer._on_gradient, buckets.Bucket.pack, Stream.current = on_own_stream, checked_pack, training

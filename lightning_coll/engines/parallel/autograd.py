@@ -35,6 +35,23 @@ def nodes_of(loss: Tensor | None) -> Iterator[Any]:
                 stack.append(child)
 
 
+def leaves_of(loss: Tensor | None) -> list[Tensor] | None:
+    """The tensors that get a gradient from ``loss``, or None if the graph is known to hide some."""
+    leaves = []
+    for node in nodes_of(loss):
+        if (name := type(node).__name__) == "AccumulateGrad":
+            leaves.append(node.variable)
+        elif name == "CheckpointFunctionBackward":
+            return None
+    return leaves
+
+
+def hooks_after(node: Any) -> Any:
+    """The live table of ``node.register_hook``. torch shows it only to those who register one."""
+    with node.register_hook(lambda *_: None) as handle:
+        return handle.hooks_dict_ref()
+
+
 def arrival_order(params: Sequence[Tensor], loss: Tensor | None) -> list[int]:
     """Indices into ``params``, earliest first. Those that ``loss`` does not show come last, in reverse.
 

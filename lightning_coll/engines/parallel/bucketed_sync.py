@@ -82,6 +82,7 @@ class BucketedSync(GradSync):
         buckets = Buckets(options.bucket_mb, self.comm.rank, self.comm.size, self._ranks if in_slices else 1)
         self.reducer = Reducer(buckets, FullGradBuffer(comm_hook), control)
         self.reducer.track(replicas.shared_parameters(module), lambda _: None)
+        self.reducer.module_hooks = [layer._backward_hooks for layer in module.modules()]
         self.update: ShardedUpdate | None = None
         if options.grad_sync == "reduce_scatter":
             self.update = ShardedUpdate(self.reducer, module, options, loop.is_failing)
@@ -184,21 +185,23 @@ class BucketedSync(GradSync):
             self._check_idle_rank_is_not_needed()
         reducer.loss_code = 0 if self.is_idle or loss.dtype not in _LOSS_DTYPES else _LOSS_DTYPES.index(loss.dtype)
         may_keep = kind is Pass.SEND and not self.invariance
+        start = partial(reducer.start, loss, may_keep, may_skip=kind is Pass.PUBLISH and self._loop.is_manual())
         try:
             if kind is Pass.KEEP:
                 reducer.defer(loss)
                 run()
             elif self._loop.own_backward:
-                with around_each_backward(loss, lambda: reducer.start(loss, may_keep), lambda: self._finish(kind)):
+                with around_each_backward(loss, start, lambda: self._finish(kind)):
                     run()
             else:
-                reducer.start(loss, may_keep)
+                start()
                 run()
                 self._finish(kind)
-        except SparseGradient as sparse:
-            raise self._refusal(sparse) from None
-        finally:
+        except BaseException as error:
             reducer.abandon()
+            if isinstance(error, SparseGradient):
+                raise self._refusal(error) from None
+            raise
 
     def _open_window(self) -> None:
         self._window_opens = False
@@ -228,7 +231,7 @@ class BucketedSync(GradSync):
         reducer = self.reducer
         if not self.is_idle:
             reducer.others.end_backward()
-        came_late = reducer.finish(self._loop.is_manual()) if kind is Pass.PUBLISH else reducer.finish_partly()
+        came_late = reducer.finish() if kind is Pass.PUBLISH else reducer.finish_partly()
         if came_late and self.invariance:
             cause = "a parameter that gets its gradient in several parts, as under reentrant activation checkpointing"
             refuse(cause, "Pass use_reentrant=False to checkpoint()")

@@ -46,8 +46,9 @@ class GradBuffer(ABC):
     def holds_assigned(self, bucket: Bucket) -> bool:
         """Whether a parameter has a gradient other than the one that was published."""
 
-    def begin_round(self, kept_local: Collection[Tensor]) -> None:
-        self.kept_local = kept_local
+    def recover(self) -> None:
+        """A round has ended in an exception. What it had sent must not land in the midst of the next."""
+        self.drain()
 
     def pack_ahead(self, bucket: Bucket, i: int) -> None:  # noqa: B027
         """Autograd has left a gradient on the large parameter ``i`` of a bucket that is still to be sent."""
@@ -103,9 +104,10 @@ class FullGradBuffer(GradBuffer):
     def holding_is_free(self, buckets: Iterable[Bucket]) -> bool:
         return self._buffers.keys().isdisjoint(buckets)  # else the gradients would pile up beside their buffers
 
-    def begin_round(self, kept_local: Collection[Tensor]) -> None:
-        super().begin_round(kept_local)
-        self._ahead.clear()  # left by a pass that raised
+    def recover(self) -> None:
+        super().recover()
+        self.missing.clear()
+        self._ahead.clear()
 
     @torch.no_grad()
     def pack_ahead(self, bucket: Bucket, i: int) -> None:

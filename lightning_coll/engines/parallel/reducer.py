@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_coll.comm.backend import Communicator
 from lightning_coll.comm.control import ControlChannel
-from lightning_coll.engines.parallel.autograd import accumulators, arrival_order
+from lightning_coll.engines.parallel.autograd import accumulators, arrival_order, hooks_after, leaves_of
 from lightning_coll.engines.parallel.buckets import Bucket, Buckets, SparseGradient
 from lightning_coll.engines.parallel.grad_buffer import GradBuffer
 from lightning_coll.engines.parallel.other_collectives import OtherCollectives
@@ -42,6 +42,8 @@ class Reducer:
         """Set before ``finish``, which replaces it with the ranks' largest."""
         self.has_local = False
         """A gradient came outside a round."""
+        self.module_hooks: list[Any] = []
+        """Each module's table of backward hooks."""
         self._kind: Callable[[Tensor], Hashable] = lambda _: None
         self._plans: dict[tuple[bool, ...], tuple[str, dict[Bucket, int]]] = {}
         self._unsettled: set[Bucket] = set()
@@ -49,6 +51,11 @@ class Reducer:
         self._hooks: dict[Tensor, int] = {}
         """The key of our hook in each parameter's table of hooks."""
         self._tables: list[Any] = []
+        self._node_hooks: list[Any] = []
+        """For each large parameter, the hooks on its accumulator. They run after ours."""
+        self._strays = 0
+        """Buckets that have left in rounds that raised."""
+        self._must_recover = False
         # The current round
         self._call = ""
         self._stream: torch.cuda.Stream | None = None
@@ -56,7 +63,7 @@ class Reducer:
         self._expected: dict[Bucket, int] = {}
         self._awaited: dict[Bucket, int] | None = None
         self._sent = 0
-        self._had_local = self._holds = self._came_late = False
+        self._had_local = self._votes_last = self._holds = self._packs_ahead = self._came_late = False
 
     def use_buffer(self, grads: GradBuffer) -> None:
         self.grads.close()
@@ -66,6 +73,7 @@ class Reducer:
         while self._hooks:
             self._tables.pop().pop(self._hooks.popitem()[1], None)
         self._accumulators.clear()
+        self._node_hooks.clear()
         self.grads.close(keep_last)
 
     # Parameters and their buckets
@@ -123,6 +131,8 @@ class Reducer:
                 handle = param.register_post_accumulate_grad_hook(hook)
                 self._hooks[param] = handle.id
                 self._tables.append(handle.hooks_dict_ref())
+                if hook is not shared:  # for small ones, the empty table would cost too much in each pass
+                    self._node_hooks += map(hooks_after, accumulators([param]))
         return len(trainable)
 
     @collector_paused()
@@ -145,13 +155,22 @@ class Reducer:
         unseen = any(p.requires_grad and p.grad is not None for p in self.names if self._lacks_bucket(p))
         return unseen or any(map(self.grads.holds_assigned, self.buckets))
 
+    def _recover(self) -> None:
+        """Not while the exception is on its way: the other ranks may never send their part."""
+        if self._must_recover:
+            self._must_recover = False
+            with torch.no_grad(), self.others.own():
+                self.grads.recover()
+
     def begin_batch(self) -> None:
+        self._recover()
         if not self._plans:
             self._pin_streams()
         self.others.begin_forward()
 
     def defer(self, loss: Tensor) -> None:
         """Let the coming backward pass accumulate locally."""
+        self._recover()
         self._unsettled.update(self._plan(loss)[1])
 
     def settle(self) -> None:
@@ -161,6 +180,7 @@ class Reducer:
 
     def complete_shards(self, all_max: Callable[[Sequence[int]], list[int]]) -> None:
         """Bring into the shards whatever any rank holds outside them. Collective."""
+        self._recover()
         grads = self.grads
         assert isinstance(grads, ShardedGradBuffer)
         unsent, edits = grads.has_unsent(), grads.edits()
@@ -180,25 +200,39 @@ class Reducer:
     def in_round(self) -> bool:
         return self._awaited is not None
 
-    def start(self, loss: Tensor | None, may_keep: bool = False) -> None:
-        """With ``may_keep``, a gradient that a hook of the user's looks at goes on accumulating on this rank."""
+    def start(self, loss: Tensor | None, may_keep: bool = False, may_skip: bool = False) -> None:
+        """With ``may_keep``, a gradient that a hook of the user's looks at goes on accumulating on this rank.
+
+        With ``may_skip``, buckets that no rank touches may stay out of the round.
+        """
+        self._recover()
         with self.others.own():
             self._call, expected = self._plan(loss)
         if not self._unsettled <= expected.keys():  # frozen since, but still holding local gradients
             expected = {b: expected.get(b, 0) for b in self.buckets if b in expected or b in self._unsettled}
+        # A rank that waits inside backward for a bucket of ours would never come to a vote after it. One before it
+        # costs a walk through the graph, which pays where passes take turns, as with several optimizers.
+        self._votes_last = may_skip and not self.grads.waits_in_send
+        if may_skip and self.grads.waits_in_send and len({self._kind(bucket.params[0]) for bucket in expected}) > 1:
+            expected = {bucket: expected[bucket] for bucket in self._reached_anywhere(loss, list(expected))}
         hooked = self._yield_to_user_hooks()
-        self.grads.begin_round(hooked if may_keep else ())
+        self.grads.kept_local = hooked if may_keep else ()
         if loss is not None:
             self.others.begin_backward(loss, self.grads.holding_is_free(expected))
-        self._holds = bool(hooked) and not isinstance(self.grads, ShardedGradBuffer)  # a hook may look at any gradient
+        is_watched = bool(hooked) or any(self._node_hooks)  # a hook may look at any gradient
+        self._holds = is_watched and not isinstance(self.grads, ShardedGradBuffer)
+        self._packs_ahead = not (self._holds or any(self.module_hooks))
         device = next((bucket.device for bucket in expected if bucket.device.type == "cuda"), None)
         self._stream = None if device is None else torch.cuda.current_stream(device)
         self._order, self._expected, self._awaited = list(expected), expected, dict(expected)
-        self._sent, self._had_local = 0, self.has_local
+        self._sent, self._had_local = 0, not self.is_settled
         self._came_late = self.has_local = False
 
     def abandon(self) -> None:
-        self._awaited = None
+        """The pass has raised."""
+        if self.in_round:
+            self._strays += self._sent
+        self._awaited, self._must_recover = None, True
 
     @torch.no_grad()
     def finish_partly(self) -> bool:
@@ -209,16 +243,21 @@ class Reducer:
         return self._came_late
 
     @torch.no_grad()
-    def finish(self, may_skip: bool = False) -> bool:
+    def finish(self) -> bool:
         """End the round and publish. Returns whether a gradient came late on any rank; ``settle`` then fetches it."""
-        # A rank that waits inside backward for a bucket of ours would never come to the vote on what to skip.
-        if may_skip and not self._unsettled and not self.grads.waits_in_send:
+        if self._votes_last:
             self._skip_untouched()
         self._send_rest()
         # The control channel comes first: it is what tells a rank that its peers are somewhere else.
         grads, edits = self.grads, self.grads.edits()
-        values = [not any(grads.missing.values()), self._came_late, self.loss_code, edits, -edits]
-        someone_has_all, late, self.loss_code, *extremes = self._control.all_max(self._call, values)
+        values = [not any(grads.missing.values()), self._came_late, self.loss_code, self._strays, -self._strays]
+        agreed = self._control.all_max(self._call, [*values, edits, -edits])
+        someone_has_all, late, self.loss_code, most_strays, negated_fewest, *extremes = agreed
+        if most_strays != -negated_fewest:
+            raise RankMismatchError(
+                "A backward pass has raised on some ranks only, or in different layers, so the ranks' gradients no "
+                "longer pair up. Do not go on after such an exception: resume from a checkpoint."
+            )
         _check_same_edits(*extremes)
         self._agree_on_missing(bool(someone_has_all))
         grads.drain()
@@ -247,16 +286,19 @@ class Reducer:
             # A hook runs on the stream where its accumulator was made, such as that of a CUDA graph's capture. A bucket
             # mixes many parameters' gradients, so all its work must be on one stream.
             stream.wait_stream(torch.cuda.current_stream(stream.device))
+            if type(param.grad) is Tensor and not param.grad.is_sparse and bucket.device == stream.device:
+                param.grad.record_stream(stream)  # packing frees it, and its own stream would reuse the memory at once
             with torch.cuda.stream(stream):
                 return self._on_gradient(bucket, large, param)
         if bucket in self.grads.missing:
             self.grads.set_aside(*self.buckets.places[param])
         if awaited is None or bucket not in awaited:
             self.has_local = True
+            self._came_late = True  # within a round, the graph has hidden it
             return
         awaited[bucket] = left = awaited[bucket] - 1
         if left > 0:
-            if large is not None and not self._holds:
+            if large is not None and self._packs_ahead:
                 self.grads.pack_ahead(bucket, large)
             return
         if left < 0 and self._order.index(bucket) < self._sent:  # as when reentrant checkpointing reuses a layer
@@ -268,6 +310,16 @@ class Reducer:
             self._sent += 1
             with torch.no_grad(), self.others.own():
                 self.grads.send(order[self._sent - 1])
+
+    def _reached_anywhere(self, loss: Tensor | None, order: list[Bucket]) -> list[Bucket]:
+        """The buckets for which some rank has gradients, or is about to get some."""
+        leaves, places = None if self.has_local else leaves_of(loss), self.buckets.places
+        reached = set(order) if leaves is None else {places[leaf][0] for leaf in leaves if leaf in places}
+        flags = [bucket in reached or bucket in self._unsettled for bucket in order]
+        with self.others.own():
+            if self._control.all_max(f"start of {self._call}", [all(flags)])[0]:
+                return order
+            return list(compress(order, self._control.any_of(self._call, flags)))
 
     def _skip_untouched(self) -> None:
         """Take out of the round the buckets that no rank has touched."""
