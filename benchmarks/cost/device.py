@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.utils.deterministic
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -129,6 +130,7 @@ class Device(TorchDispatchMode):
     # What does not reach the dispatcher on a CPU
 
     def install(self) -> None:
+        torch.utils.deterministic.fill_uninitialized_memory = False  # it would touch every hollow tensor
         for name in ("tolist", "numpy"):
             setattr(Tensor, name, self._reading(getattr(Tensor, name)))
         for name in ("empty", "empty_like", "empty_strided", "zeros", "zeros_like"):
