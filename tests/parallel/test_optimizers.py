@@ -4,8 +4,10 @@ import inspect
 from functools import partial
 
 import pytest
+import torch
 from torch import optim
 
+from lightning_coll import collectives
 from lightning_coll.engines.parallel.sharded_state import is_sharded
 from tests.harness import launch, run_ranks
 from tests.parallel import core
@@ -129,3 +131,28 @@ def test_an_optimizer_may_serve_a_second_fit(second):
     sharded = partial(fit, strategy={"grad_sync": "reduce_scatter"})
     for result in run_ranks(fit_twice, 3, sharded, partial(fit, strategy=second)):
         assert_close(result, expected)
+
+
+class Nesting(optim.SGD):
+    """Elementwise, but keeps its last two gradients under one name."""
+
+    def __init__(self, params, join):
+        super().__init__(params, lr=0.1)
+        self.join = join
+
+    def step(self, closure):
+        loss = super().step(closure)
+        for param in self.param_groups[0]["params"]:
+            if param.grad is not None:
+                self.state[param]["history"] = self.join([param.grad.clone(), param.grad.clone()])
+        return loss
+
+
+@pytest.mark.parametrize("join", [list, torch.stack])
+def test_state_that_no_checkpoint_could_join_is_refused_at_the_first_step(join):
+    def train():
+        options = {"grad_sync": "reduce_scatter", "elementwise_optimizers": ["Nesting"]}
+        core.train(Net(partial(Nesting, join=join)), options, 1)
+
+    outcomes = launch(lambda: collectives.init("gloo", timeout_s=20) and train(), 2)
+    assert "Nesting keeps several values per element under 'history'" in outcomes[0].output

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
 from lightning_coll.comm.control import ControlChannel
 from lightning_coll.comm.groups import groups
@@ -22,7 +23,7 @@ from lightning_coll.engines.parallel.all_ranks import all_come, meet_to_read
 from lightning_coll.engines.parallel.buckets import Bucket, Buckets
 from lightning_coll.engines.parallel.replicas import to_host
 from lightning_coll.engines.parallel.state_dtypes import by_key
-from lightning_coll.errors import CollError
+from lightning_coll.errors import CollError, ConfigError
 from lightning_coll.process.call_site import user_line
 from lightning_coll.process.logs import get_logger
 from lightning_coll.ranks import get_global_rank
@@ -129,6 +130,22 @@ def shard_state(optimizer: Optimizer, buckets: Buckets) -> None:
     for param in [param for param in guard.held if param in buckets.places]:
         if share := _share(guard.held.pop(param), *buckets.places[param]):
             guard.held[param] = share
+
+
+def check_joinable(optimizer: Optimizer, buckets: Buckets) -> None:
+    """Refuse pieces that lie in a list or a stack: a checkpoint would take one rank's for the whole."""
+    for bucket in buckets:
+        for i in filter(bucket.is_cut, range(len(bucket.params))):
+            owned = bucket.owned[i]
+            entry = guard_of(optimizer).held.get(bucket.params[i], {}) if 0 in owned else {}
+            for name, value in entry.items():
+                is_piece = isinstance(value, Tensor) and value.shape == (len(owned),)
+                if not is_piece and any(isinstance(x, Tensor) and x.numel() >= len(owned) for x in tree_leaves(value)):
+                    raise ConfigError(
+                        f"Rank {get_global_rank()}: {type(optimizer).__name__} keeps several values per element under "
+                        f"{name!r}, whose shards could not be joined for a checkpoint. Give each tensor a name of its "
+                        "own in the state, or take the class out of elementwise_optimizers."
+                    )
 
 
 def load_shares(optimizer: Optimizer, whole: Mapping[str, Any], buckets: Buckets) -> None:

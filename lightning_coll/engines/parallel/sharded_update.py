@@ -18,7 +18,7 @@ from lightning_coll.engines.parallel.param_buffer import ParamBuffer
 from lightning_coll.engines.parallel.reducer import Reducer
 from lightning_coll.engines.parallel.replicas import parameters_of
 from lightning_coll.engines.parallel.shardable import GraphWatch, immovable, is_compiled, is_elementwise, unshardable
-from lightning_coll.engines.parallel.sharded_state import StateGuard, guard_of, is_sharded, shard_state
+from lightning_coll.engines.parallel.sharded_state import StateGuard, check_joinable, guard_of, is_sharded, shard_state
 from lightning_coll.engines.parallel.state_dtypes import wrapped_optimizers
 from lightning_coll.process.garbage import collector_paused
 from lightning_coll.process.logs import get_logger
@@ -52,6 +52,7 @@ class ShardedUpdate:
         self._hooks: dict[Optimizer, tuple[Any, Any]] = {}
         self._targets: dict[Optimizer, tuple[int, list[Bucket]]] = {}
         self._open: list[tuple[ParamBuffer, list[Tensor | None]]] = []
+        self._checked: set[Optimizer] = set()
         self._depth = 0
 
     def try_attach(self, optimizer: Optimizer) -> str:
@@ -113,6 +114,7 @@ class ShardedUpdate:
     def close(self) -> None:
         self.restore()
         self._targets.clear()
+        self._checked.clear()
         while self._guards:
             self._guards.popitem()[1].may_be_alone = lambda: True
         while self._hooks:
@@ -148,7 +150,7 @@ class ShardedUpdate:
                 param.grad = piece
 
     @torch.no_grad()
-    def _after_step(self, *_: Any) -> None:
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         self._depth -= 1
         if self._depth > 0:
             return
@@ -157,6 +159,9 @@ class ShardedUpdate:
             weights.share()
         for weights in updated:
             weights.finish_on_first_use() if self._overlap and not self._has_graphs else weights.finish()
+        if optimizer not in self._checked:
+            self._checked.add(optimizer)
+            check_joinable(optimizer, self._buckets)
 
     def _buckets_of(self, optimizer: Optimizer) -> list[Bucket]:
         # User code may have read or loaded the state, which is whole then.
