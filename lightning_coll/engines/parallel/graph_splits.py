@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_coll.engines.parallel.buckets import USUAL_MB
 from lightning_coll.engines.parallel.options import ParallelOptions
 from lightning_coll.process.eager import never_compiled
 from lightning_coll.process.import_hook import when_imported
@@ -21,7 +22,6 @@ log = get_logger(__name__)
 
 _WRAPPER: Any = DistributedDataParallel
 _SPLITTER = "torch._dynamo.backends.distributed"
-_DEFAULT_MB = 25.0
 _LEAST_MB = 1.0  # Dynamo's first part has this size, and it refuses smaller ones
 
 
@@ -29,7 +29,7 @@ class GraphSplits:
     """A context manager for the forward pass. It stands in for the wrapper, of which Dynamo reads only the size."""
 
     def __init__(self, options: ParallelOptions) -> None:
-        self.bucket_bytes_cap = int(max(options.bucket_mb or _DEFAULT_MB, _LEAST_MB) * 2**20)
+        self.bucket_bytes_cap = int(max(options.bucket_mb or USUAL_MB, _LEAST_MB) * 2**20)
         self._outer: list[object] = []
 
     @never_compiled

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_coll.engines.parallel.buckets import USUAL_MB
+
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelOptions:
@@ -37,7 +39,7 @@ class ParallelOptions:
 
     def wrapper_arguments(self) -> dict[str, Any]:
         arguments: dict[str, Any] = {
-            "bucket_cap_mb": self.bucket_mb or 25.0,
+            "bucket_cap_mb": self.bucket_mb or USUAL_MB,
             "find_unused_parameters": self.find_unused_parameters and not self.static_graph,  # that finds them itself
             "gradient_as_bucket_view": self.gradient_as_bucket_view,
             "static_graph": self.static_graph,
