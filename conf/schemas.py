@@ -35,6 +35,8 @@ class StrategyConf(Built):
     powersgd_rank: Number = 4
     overlap_param_gather: bool = False
     elementwise_optimizers: list[str] | None = None
+    whole_tensor_optimizers: list[str] | None = None
+    master_weights: bool = False
     sync_every: Number = 16
     outer_lr: float = 1.0
     outer_momentum: float = 0.0
@@ -44,6 +46,8 @@ class StrategyConf(Built):
     seed: OptionalNumber = None
     random_streams: str = "per_rank"
     micro_batches_per_step: OptionalNumber = None
+    loss_weight_key: str | None = None
+    uneven_data: str = "use_all"
     pin_cpus: Any = "auto"
     num_threads: OptionalNumber = None
     groups: Any = None  # a mapping, like ddp_kwargs: OmegaConf cannot merge into a typed one that is None

@@ -50,6 +50,12 @@ def _class_name(value: Any) -> str:
     return value
 
 
+def _key(value: Any) -> str:
+    if not isinstance(value, str) or value in ("", "loss"):
+        raise Expected("the key under which training_step returns the batch's weight, such as 'tokens'.")
+    return value
+
+
 def _option(default: Any, read: Reader, only: tuple[str, ...] = ()) -> Any:
     """A field, how to read it, and the ``grad_sync`` modes in which it has an effect (default: all)."""
     return field(default=default, metadata={"read": read, "only": only})
@@ -66,6 +72,8 @@ class Options:
     powersgd_rank: int = _option(4, count, ("all_reduce",))
     overlap_param_gather: bool = _option(False, flag, ("reduce_scatter",))
     elementwise_optimizers: list[str] | None = _option(None, optional(list_of(_class_name)))
+    whole_tensor_optimizers: list[str] | None = _option(None, optional(list_of(_class_name)))
+    master_weights: bool = _option(False, flag, ("all_reduce", "reduce_scatter"))
     sync_every: int = _option(16, count, ("local_sgd",))
     outer_lr: float = _option(1.0, positive, ("local_sgd",))
     outer_momentum: float = _option(0.0, number(float, 0, 1), ("local_sgd",))
@@ -75,6 +83,8 @@ class Options:
     seed: int | None = _option(None, optional(number(int, 0, 2**32)))
     random_streams: str = _option("per_rank", one_of("per_rank", "shared"))
     micro_batches_per_step: int | None = _option(None, optional(count))
+    loss_weight_key: str | None = _option(None, optional(_key))
+    uneven_data: str = _option("use_all", one_of("use_all", "stop"))
     pin_cpus: bool | str | list[list[int]] = _option("auto", _cpu_lists)
     num_threads: int | None = _option(None, optional(count))
     groups: dict[str, list[int]] | None = _option(None, optional(mapping_of(list_of(index))))
@@ -206,7 +216,7 @@ class Options:
         if self.micro_batches_per_step is None:
             raise ConfigError(
                 "deterministic='invariant' needs micro_batches_per_step, the number of batches in one optimizer step "
-                "over all ranks. Pick one that every world size you will use divides, such as 8 or 12."
+                "over all ranks. Pick a multiple of your usual world size; any smaller one works too."
             )
         if self.compression is not None or self.grad_sync not in ("all_reduce", "reduce_scatter"):
             cause = f"compression={self.compression!r}" if self.compression else f"grad_sync={self.grad_sync!r}"

@@ -43,6 +43,8 @@ _NEED_THE_TRAINER = {
     **dict.fromkeys(("seed", "random_streams"), "Your loop owns the data order. Use fabric.seed_everything"),
     "micro_batches_per_step": "Your loop says when to step. Accumulate under fabric.no_backward_sync",
     "exact_eval": "Your loop owns the evaluation. Remove it",
+    "loss_weight_key": "Your loop calls backward. Divide the summed loss by fabric.all_reduce(tokens) there",
+    "uneven_data": "Your loop owns the data. Remove it",
     **dict.fromkeys(
         ("ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period"),
         "Fabric's DDPStrategy has no such keyword. Use compression=",
@@ -68,6 +70,8 @@ class CollStrategy(DDPBase):
         powersgd_rank: int = 4,
         overlap_param_gather: bool = False,
         elementwise_optimizers: Sequence[str | type] | None = None,
+        whole_tensor_optimizers: Sequence[str | type] | None = None,
+        master_weights: bool = False,
         deterministic: bool | str | None = None,
         pin_cpus: bool | str | Sequence[Sequence[int]] = "auto",
         num_threads: int | None = None,

@@ -55,17 +55,23 @@ class CollStrategy(DDPBase):
         powersgd_rank: Rank of PowerSGD's approximation.
         overlap_param_gather: Gather updated weights under the next forward pass.
         elementwise_optimizers: Further optimizer classes, or their names, that are safe to shard.
+        whole_tensor_optimizers: Further optimizer classes, or their names, that update each tensor on its own, as Muon
+            and Adafactor do. One rank owns each tensor.
+        master_weights: With ``precision="bf16-true"``, update float32 copies of the weights, sharded like the state.
         sync_every: Optimizer steps between averages under ``"local_sgd"``.
         outer_lr: Learning rate of the outer step under ``"local_sgd"``. 1 with no momentum is a plain average.
         outer_momentum: Nesterov momentum of that outer step.
         outer_delay: Optimizer steps, at most ``sync_every``, that run while an average travels. 0 waits for it.
         sites: Names of groups whose ranks still average gradients every step under ``"local_sgd"``.
         deterministic: ``None`` leaves torch alone. ``True``, ``"warn"`` and ``False`` set its deterministic mode.
-            ``"invariant"`` gives the same bits on every world size that divides ``micro_batches_per_step``.
+            ``"invariant"`` gives the same bits on every world size up to ``micro_batches_per_step``.
         seed: Root of the sample order and random streams. Default: ``seed_everything``'s, else drawn and logged.
         random_streams: ``"per_rank"`` gives each batch's step draws of its own. With ``"shared"``, all ranks draw
             the same numbers in a step, as they do under ``ddp`` after ``seed_everything``.
         micro_batches_per_step: Batches in one optimizer step over all ranks. It sets the accumulation.
+        loss_weight_key: The key of ``training_step``'s result that weights its loss, such as a count of tokens.
+        uneven_data: ``"use_all"`` trains on every batch when ranks have unequal numbers. ``"stop"`` ends the epoch
+            when the first rank runs out.
         pin_cpus: ``"auto"``, ``False``, or one list of CPUs per local rank.
         num_threads: torch's CPU threads per rank.
         groups: Named groups to create, as ``{"name": [global ranks]}``.
@@ -94,6 +100,8 @@ class CollStrategy(DDPBase):
         powersgd_rank: int = 4,
         overlap_param_gather: bool = False,
         elementwise_optimizers: Sequence[str | type] | None = None,
+        whole_tensor_optimizers: Sequence[str | type] | None = None,
+        master_weights: bool = False,
         sync_every: int = 16,
         outer_lr: float = 1.0,
         outer_momentum: float = 0.0,
@@ -103,6 +111,8 @@ class CollStrategy(DDPBase):
         seed: int | None = None,
         random_streams: str = "per_rank",
         micro_batches_per_step: int | None = None,
+        loss_weight_key: str | None = None,
+        uneven_data: str = "use_all",
         pin_cpus: bool | str | Sequence[Sequence[int]] = "auto",
         num_threads: int | None = None,
         groups: Mapping[str, Sequence[int]] | None = None,

@@ -20,12 +20,15 @@ class ParallelOptions:
     powersgd_rank: int = 4
     overlap_param_gather: bool = False
     elementwise_optimizers: Sequence[str] | None = None
+    whole_tensor_optimizers: Sequence[str] | None = None
+    master_weights: bool = False
     sync_every: int = 16
     outer_lr: float = 1.0
     outer_momentum: float = 0.0
     outer_delay: int = 0
     sites: Sequence[str] | None = None
     invariant: bool = False
+    loss_weight_key: str | None = None
     broadcast_buffers: bool = True
     find_unused_parameters: bool = True
     gradient_as_bucket_view: bool = False
