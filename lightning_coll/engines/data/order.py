@@ -25,6 +25,8 @@ class Plan:
     epoch: int
     rank: int
     world: int
+    step: int | None = None
+    """Micro-batches in a step, if the world size does not divide that. Some ranks then idle in its last round."""
     whole_steps: int | None = None
     """Micro-batches in a step, if the epoch is to be cut to whole steps."""
     alike: Alike = (False, False, False)
@@ -37,6 +39,23 @@ class Plan:
     def index(self, done: int) -> int:
         """The global index of the micro-batch that this rank takes after ``done`` others."""
         return done * self.world + self.rank
+
+    def first(self, rounds: int) -> int:
+        """How many micro-batches all ranks have trained after so many rounds of the training loop."""
+        if self.step is None:
+            return rounds * self.world
+        steps, rest = divmod(rounds, -(-self.step // self.world))
+        return steps * self.step + rest * self.world
+
+    def index_in(self, number: int) -> int:
+        """The global index of this rank's first micro-batch from round ``number`` of the training loop on."""
+        first = self.first(number)
+        return first + (self.rank - first) % self.world
+
+    def rounds_for(self, count: int) -> int:
+        """How many rounds of the training loop so many micro-batches take."""
+        steps, rest = divmod(count, self.step or self.world)
+        return steps * -(-(self.step or 1) // self.world) + -(-rest // self.world)
 
 
 class SampleOrder:
@@ -55,11 +74,17 @@ class SampleOrder:
         self._full, rest = divmod(len(items), self.items_per_batch)
         self.count = self._full + bool(rest and not drop_last)
 
+    def total(self, plan: Plan) -> int:
+        """How many micro-batches all ranks train."""
+        if plan.whole_steps:
+            return self._full // plan.whole_steps * plan.whole_steps
+        if plan.step:  # ranks can idle, so the epoch is that of one process
+            return self.count
+        return (self.count // plan.world if self._drop_last else -(-self.count // plan.world)) * plan.world
+
     def rounds(self, plan: Plan) -> int:
         """How many batches each rank gets."""
-        if plan.whole_steps:
-            return self._full // plan.whole_steps * plan.whole_steps // plan.world
-        return self.count // plan.world if self._drop_last else -(-self.count // plan.world)
+        return -(-self.total(plan) // plan.world)
 
     def samples_per_rank(self, plan: Plan) -> int:
         rounds = self.rounds(plan)
@@ -84,7 +109,7 @@ class SampleOrder:
     def deal(self, plan: Plan, done: int) -> Any:
         """This rank's batch of round ``done``. A short last round is split evenly, filled up from the start."""
         first = plan.index(done) - plan.rank
-        if self._batch_size is None or first + plan.world <= self._full:
+        if self._batch_size is None or plan.step or first + plan.world <= self._full:
             return self.batch(first + plan.rank)
         tail = self._samples(first * self._batch_size, len(self._items))
         size = -(-len(tail) // plan.world)
@@ -100,7 +125,7 @@ class SampleOrder:
     def describe_cut(self, plan: Plan) -> str | None:
         """What an epoch of whole steps leaves out, if anything."""
         total, unit = len(self._items), "samples" if self._batch_size else "batches"
-        cut = total - self.rounds(plan) * plan.world * self.items_per_batch
+        cut = total - self.total(plan) * self.items_per_batch
         return f"{cut} of {total} {unit}" if cut else None
 
     def _samples(self, start: int, stop: int) -> list[Any]:

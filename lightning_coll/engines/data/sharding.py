@@ -112,9 +112,13 @@ class GlobalOrderSource(MapStyleSource):
         """The rounds that the sampler has drawn beyond its length, at which Lightning ends an epoch."""
         return self.order.without_first(self.shift).rounds(self.plan) - self.length()
 
-    def length(self) -> int:
+    def total(self) -> int:
+        """The epoch's micro-batches on all ranks."""
         orders = self.order, self._announced or self.order
-        return min(each.without_first(self.shift).rounds(self.plan) for each in orders)
+        return min(each.without_first(self.shift).total(self.plan) for each in orders)
+
+    def length(self) -> int:
+        return -(-self.total() // self.plan.world)
 
     def samples(self) -> int:
         return self.order.without_first(self.shift).samples_per_rank(self.plan)

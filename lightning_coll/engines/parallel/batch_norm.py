@@ -1,6 +1,7 @@
 """BatchNorm's running statistics, folded in the global order of micro-batches."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ class OrderedStatistics:
 
     def __init__(self, module: nn.Module, comm: Communicator) -> None:
         self._comm = comm
+        self.order: Sequence[int] | None = None
+        """The ranks that count in the next ``collect``, in the order of their micro-batches. None for all."""
         layers = [m for m in module.modules() if isinstance(m, _BatchNorm) and m.running_mean is not None]
         self._blanks = {m: {name: torch.zeros_like(getattr(m, name)) for name in _STATISTICS} for m in layers}
         self._real: dict[nn.Module, dict[str, Any]] = {}
@@ -44,12 +47,13 @@ class OrderedStatistics:
     @torch.no_grad()
     def collect(self) -> None:
         """End a micro-batch."""
+        order, self.order = self.order, None
         for dtype, layers in self._kinds.items():
             blanks = [self._blanks[layer] for layer in layers]
             mine = torch.stack(_flatten(blanks))
             everyone = mine.expand(self._comm.size, *mine.shape).clone(memory_format=torch.contiguous_format)
             self._comm.all_gather(everyone.view(-1), "BatchNorm statistics").wait()
-            self._collected[dtype] += everyone.unbind()
+            self._collected[dtype] += everyone.unbind() if order is None else [everyone[rank] for rank in order]
             torch._foreach_zero_([tensor.data for blank in blanks for tensor in blank.values()])
 
     @torch.no_grad()

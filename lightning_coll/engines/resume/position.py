@@ -13,9 +13,9 @@ class Position:
     stage: str = BEFORE
     """Whether the epoch's start hooks are still to run, its batches are under way, or its end hooks have run."""
     done: int = 0
-    """Batches trained in this epoch."""
+    """Batches trained in this epoch, stand-ins included."""
     taken: int = 0
-    """Batches taken from the loaders: more than ``done`` if ``training_step`` takes a ``dataloader_iter``."""
+    """Batches used up on every rank: beyond ``done`` with a ``dataloader_iter``, and short of it where ranks idle."""
     last: bool = False
     """Whether the epoch has no further batch."""
     unfinished: bool = False
@@ -34,5 +34,6 @@ class Position:
     def next_epoch(self) -> "Position":
         return Position(epoch=self.epoch + 1, total=self.total, logger_step=self.logger_step)
 
-    def moved_to(self, done: int) -> "Position":
-        return replace(self, done=done, taken=done, validated=done if self.validated >= self.done else -1)
+    def moved_to(self, done: int, taken: int | None = None) -> "Position":
+        validated = done if self.validated >= self.done else -1
+        return replace(self, done=done, taken=done if taken is None else taken, validated=validated)

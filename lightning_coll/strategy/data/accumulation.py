@@ -23,11 +23,19 @@ _INVARIANT = "deterministic='invariant'"
 def set_accumulation(trainer: Trainer, size: int) -> None:
     """Make one optimizer step take ``size`` batches over all ranks."""
     world, option = trainer.world_size, f"micro_batches_per_step={size}"
+    rounds = -(-size // world)
+    if world > size:
+        raise ConfigError(
+            f"{option} is too few for {world} ranks: a micro-batch is never split, so {world - size} of them would "
+            f"have no work in any step. Use at most {size} ranks, or raise it to {world} and lower the batch size."
+        )
     if size % world:
         divisors = ", ".join(str(count) for count in range(1, size + 1) if size % count == 0)
+        raise ConfigError(f"{option} needs one of these world sizes: {divisors};")
+    if size % world and _takes_iterator(trainer):
         raise ConfigError(
-            f"{option} cannot be shared evenly by {world} ranks. Use one of these world sizes: {divisors}; or make it "
-            f"a multiple of {world}."
+            f"{option} leaves some of {world} ranks idle in a step's last round, which cannot be arranged while "
+            f"training_step takes a dataloader_iter. Let it take a batch, or use a world size that divides {size}."
         )
     if not trainer.lightning_module.automatic_optimization:
         raise ConfigError(
@@ -36,12 +44,25 @@ def set_accumulation(trainer: Trainer, size: int) -> None:
         )
     if callbacks_of(trainer, GradientAccumulationScheduler):
         raise ConfigError(f"{option} and GradientAccumulationScheduler both set the accumulation. Remove one of them.")
-    if trainer.accumulate_grad_batches not in (1, size // world):
+    if trainer.accumulate_grad_batches not in (1, rounds):
         raise ConfigError(
-            f"{option} on {world} ranks means an accumulation of {size // world}, which conflicts with "
+            f"{option} on {world} ranks means an accumulation of {rounds}, which conflicts with "
             f"Trainer(accumulate_grad_batches={trainer.accumulate_grad_batches}). Remove the Trainer's argument."
         )
-    trainer.accumulate_grad_batches = size // world
+    trainer.accumulate_grad_batches = rounds
+
+
+def describe_idling(size: int, world: int) -> str:
+    rounds = -(-size // world)
+    idle, fewest = rounds * world - size, -(-size // rounds)
+    return (
+        f"micro_batches_per_step={size} takes {rounds} rounds on {world} ranks. In the last, {idle} of them "
+        f"{'is' if idle == 1 else 'are'} idle: {idle / (rounds * world):.0%} of all work."
+    ) + f" {fewest} ranks would need no more rounds." * (fewest < world)
+
+
+def _takes_iterator(trainer: Trainer) -> bool:
+    return "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters
 
 
 def convert_units(trainer: Trainer, patches: Patches, size: int) -> None:
@@ -51,13 +72,13 @@ def convert_units(trainer: Trainer, patches: Patches, size: int) -> None:
             f"{_INVARIANT} cannot hold with StochasticWeightAveraging, whose last epoch changes the accumulation. "
             "Use the WeightAveraging callback, or deterministic=True."
         )
-    if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:
+    if _takes_iterator(trainer):
         raise ConfigError(
             f"{_INVARIANT} must hand out the micro-batches itself, but training_step takes a dataloader_iter. "
             "Let it take a batch, or use deterministic=True."
         )
     if steps := int(trainer.fast_dev_run):  # type: ignore[attr-defined]
-        patches.set(trainer, "limit_train_batches", steps * size // trainer.world_size)
+        patches.set(trainer, "limit_train_batches", steps * trainer.accumulate_grad_batches)
         return
     for name in ("limit_train_batches", "val_check_interval"):
         count = getattr(trainer, name, None)  # absent if it is a time
@@ -69,7 +90,7 @@ def convert_units(trainer: Trainer, patches: Patches, size: int) -> None:
                 f"steps of micro_batches_per_step={size}. Use {-(-count // size) * size}, or {count * size} for "
                 f"{count} optimizer steps."
             )
-        patches.set(trainer, name, count // trainer.world_size)
+        patches.set(trainer, name, count // size * trainer.accumulate_grad_batches)
         log.info("%s=%d counts micro-batches over all ranks: %d optimizer steps.", name, count, count // size)
 
 

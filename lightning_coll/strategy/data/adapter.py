@@ -12,7 +12,9 @@ from typing_extensions import override
 
 from lightning_coll.engines.data.batch_iterator import EpochBatchIterator
 from lightning_coll.engines.data.choose_source import as_given, make_source, takes_our_sampler
+from lightning_coll.engines.data.rounds import FULL, Round
 from lightning_coll.engines.data.source import Source
+from lightning_coll.engines.data.step_rounds import StepRounds, row_limit
 from lightning_coll.strategy import lightning_names as names
 from lightning_coll.strategy import lightning_versions as versions
 from lightning_coll.strategy.adapter import Adapter
@@ -28,6 +30,7 @@ class DataAdapter(Adapter):
         super().__init__(context)
         self.streams = RandomStreams(context)
         self.batches: EpochBatchIterator | None = None
+        self._steps: StepRounds | None = None
         self.loaders_epoch = 0
         """The epoch for which ``train_dataloader()`` was called, in this run or in the one that it resumes."""
         self.epoch_is_over = False
@@ -40,7 +43,13 @@ class DataAdapter(Adapter):
     @property
     def micro_batch_index(self) -> int:
         """The place of this rank's present batch among the epoch's batches of all ranks."""
-        return self.streams.plan.index(max(names.batches_begun(self.trainer) - 1, 0))
+        number = max(names.batches_begun(self.trainer) - 1, 0)
+        return self._steps.index(number) if self._steps else self.streams.plan.index(number)
+
+    @property
+    def round(self) -> Round:
+        """Which ranks have a real batch, in the round that the training loop has begun."""
+        return self._steps.round(names.batches_begun(self.trainer) - 1) if self._steps else FULL
 
     @override
     def configure_launcher(self, ddp: DDPStrategy) -> None:
@@ -58,7 +67,7 @@ class DataAdapter(Adapter):
 
     def _follow_fit(self) -> None:
         trainer, events = self.trainer, self.context.events
-        self.batches, self._said = None, set()
+        self.batches, self._steps, self._said = None, None, set()
         self._resumed = self.epoch_is_over = self._has_new_loaders = False
         if size := self.options.micro_batches_per_step:
             accumulation.set_accumulation(trainer, size)
@@ -70,7 +79,7 @@ class DataAdapter(Adapter):
         events.set_up_training_data.after(Order.DATA, self._after_data_setup)
         events.epoch_start_hooks.around(Order.DATA, self._start_epoch)
         events.epoch_fetcher_start.after(Order.DATA, self._open_epoch)
-        events.epoch_batches.after(Order.DATA, lambda: end_short_epoch(trainer, self.iterator))
+        events.epoch_batches.after(Order.DATA, lambda: end_short_epoch(trainer, self._steps or self.iterator))
         events.epoch_end_hooks.before(Order.DATA, lambda: self.iterator.end_epoch(names.epoch_is_whole(trainer)))
         if versions.validates_by_the_clock(trainer):  # each rank would go by its own clock
             events.validation_is_due.around(Order.DATA, self._is_due_on_any_rank)
@@ -112,6 +121,8 @@ class DataAdapter(Adapter):
         self.streams.teardown()
         if trained and self.batches is not None:
             self.batches.close()
+        if self._steps:
+            self._steps.end_epoch()
 
     # Resuming
 
@@ -162,7 +173,12 @@ class DataAdapter(Adapter):
         self._was_estimated = not trainer.optimizers  # only estimated_stepping_batches asks this early
         loader = names.combined_loader(trainer.fit_loop)
         mode, limit = names.loader_mode(loader), trainer.limit_train_batches
-        self.batches = loader.batches = EpochBatchIterator(sources, mode, limit, self.context.control, self._said)
+        plan, control = self.streams.plan, self.context.control
+        self.batches = loader.batches = EpochBatchIterator(sources, mode, row_limit(plan, limit), control, self._said)
+        if plan.step:
+            self._steps = StepRounds(self.batches, mode, limit)
+            self.batches.say(accumulation.describe_idling(plan.step, plan.world), warn=False)
+        loader.rounds = self._steps or self.batches
 
     def _after_data_setup(self) -> None:
         if self._has_new_loaders:
@@ -181,7 +197,7 @@ class DataAdapter(Adapter):
             self._epochs_starting -= 1
 
     def _open_epoch(self) -> None:
-        trainer, batches = self.trainer, self.iterator
+        trainer, batches = self.trainer, self._steps or self.iterator
         window = trainer.accumulate_grad_batches
         if self.epoch_is_over:
             self.epoch_is_over, length = False, batches.length and names.batches_begun(trainer)

@@ -81,8 +81,9 @@ class RandomStreams(Adapter):
     def before_process_group(self) -> None:
         """Connecting resets the generators to ``seed_everything``'s seed."""
         self._script_seed, self._left_seed = script_seed(), left_seed()
-        whole_steps = self.options.micro_batches_per_step if self.options.invariant else None
-        self.plan = replace(self.plan, rank=self.context.rank, world=self.context.world_size, whole_steps=whole_steps)
+        size, world = self.options.micro_batches_per_step, self.context.world_size
+        step, whole_steps = size if size and size % world else None, size if self.options.invariant else None
+        self.plan = replace(self.plan, rank=self.context.rank, world=world, step=step, whole_steps=whole_steps)
         self._hooks, self._watched, self._fitting = HookStreams(self._place), set(), False
 
     @override
@@ -192,7 +193,7 @@ class RandomStreams(Adapter):
         own = name in ("batch", "step", "validation")
         if own:
             batch = max(begun - 1, 0) if name == "step" else begun
-            seed_all(seed, name, epoch, self._shared_index(batch) if self._shared_step else self.plan.index(batch))
+            seed_all(seed, name, epoch, self._shared_index(batch) if self._shared_step else self.plan.index_in(batch))
         elif name == "update":
             seed_all(seed, name, 0, trainer.global_step)
         elif name.startswith("epoch"):
@@ -216,7 +217,7 @@ class RandomStreams(Adapter):
     def _seed_workers(self, loop: Any, reset: Callable[[], None]) -> None:
         """Left alone, persistent workers would go on from the validation before, which a resumed run has not had."""
         trainer = self.trainer
-        place = names.data_epoch(trainer), self.plan.index(names.batches_begun(trainer))
+        place = names.data_epoch(trainer), self.plan.index_in(names.batches_begun(trainer))
         is_in_fit = loop is trainer.fit_loop.epoch_loop.val_loop
         for number, loader in enumerate(names.combined_loader(loop).flattened if is_in_fit else ()):
             if has_persistent_workers(loader):
@@ -235,7 +236,7 @@ class RandomStreams(Adapter):
     def _shared_index(self, batch: int) -> int:
         """Under invariance, any two batches of a step lie side by side on some world size, so all must draw alike."""
         unit = self.trainer.accumulate_grad_batches if self.options.invariant else 1
-        return batch // unit * unit * self.plan.world
+        return self.plan.first(batch // unit * unit)
 
     def _place(self) -> Place:
         seeds = seeds_of_rank(self.plan.seed, self.plan.rank, self.plan.alike)

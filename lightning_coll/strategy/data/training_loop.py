@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_unflatten
 
 from lightning_coll.engines.data.batch_iterator import EpochBatchIterator
 from lightning_coll.engines.data.iterable_seeding import without_streams
+from lightning_coll.engines.data.step_rounds import StepRounds
 from lightning_coll.strategy import lightning_names as names
 from lightning_coll.strategy.lightning_subclasses import CombinedLoaderBase
 
@@ -17,6 +18,8 @@ class ResumableCombinedLoader(CombinedLoaderBase):
     """Lightning iterates it while setting up, which loads nothing."""
 
     batches: EpochBatchIterator
+    rounds: EpochBatchIterator | StepRounds
+    """What the loop reads: ``batches`` itself, unless ranks idle in each step."""
 
     def __reduce__(self) -> tuple:
         return CombinedLoader, ([],)  # it is under way, and a copy of the Trainer has no use for it
@@ -25,12 +28,17 @@ class ResumableCombinedLoader(CombinedLoaderBase):
         return self
 
     def __len__(self) -> int:
-        if self.batches.length is None:
+        if self.rounds.length is None:
             raise TypeError("the training data has no length")
-        return self.batches.length
+        return self.rounds.length
 
     def __next__(self) -> tuple[Any, int, int]:
-        return tree_unflatten(next(self.batches), names.loader_spec(self)), self.batches.read - 1, 0
+        return tree_unflatten(next(self.rounds), names.loader_spec(self)), self.rounds.read - 1, 0
+
+    def taken_after(self, rounds: int) -> int:
+        """How many batches every rank has used up after so many rounds."""
+        plan = self.batches.sources[0].plan
+        return plan.first(rounds) // plan.world
 
     def saved_states(self) -> list[dict[str, Any]]:
         pairs = zip(self.batches.sources, self.batches.states(None), strict=True)
@@ -54,7 +62,7 @@ class EpochLength:
             trainer.val_check_batch = max(1, int(length // unit * interval)) * unit
 
 
-def end_short_epoch(trainer: Trainer, batches: EpochBatchIterator) -> None:
+def end_short_epoch(trainer: Trainer, batches: EpochBatchIterator | StepRounds) -> None:
     """Lightning validates and steps the epoch's schedulers at the batch that it expects to be the last.
 
     Where a loader's length was too high, that batch never comes. Reading ahead would tell, but data that is made from

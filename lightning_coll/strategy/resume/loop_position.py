@@ -92,7 +92,7 @@ class PositionTracker:
                 self.move(unfinished=False, logger_step=names.logger_step(self._trainer) + 1)
         elif self._window_is_closed():
             fetcher = names.fetcher(self._fit)
-            taken = fetcher.fetched - len(getattr(fetcher, "batches", ()))
+            taken = names.combined_loader(self._fit).taken_after(fetcher.fetched - len(getattr(fetcher, "batches", ())))
             self._end_window(done=begun, taken=taken, last=names.epoch_is_whole(self._trainer), unfinished=True)
 
     def _window_is_closed(self) -> bool:

@@ -1,0 +1,131 @@
+"""Steps whose number of micro-batches the world size does not divide.
+
+Micro-batch ``j`` stays on rank ``j % world``, so the ranks take turns at idling, and each uses up its data at the same
+pace. With 7 micro-batches on 5 ranks, two steps take these rounds, in which ``-`` is a stand-in::
+
+    rank     0   1   2   3   4
+    step 0   0   1   2   3   4
+             5   6   -   -   -
+    step 1  10  11   7   8   9
+             -   -  12  13   -
+"""
+
+import copy
+from collections import deque
+from typing import Any, NamedTuple
+
+from lightning_coll.engines.data.batch_iterator import EpochBatchIterator
+from lightning_coll.engines.data.order import Plan
+from lightning_coll.engines.data.rounds import FULL, Round
+from lightning_coll.engines.data.sharding import GlobalOrderSource
+
+
+class _MicroBatch(NamedTuple):
+    number: int
+    batches: list[Any]
+
+
+class StepRounds:
+    """Cuts the rows of ``rows``, which hold one batch for each rank, into the rounds of the training loop.
+
+    All ranks read a row together, and those whose batch belongs to a later round keep it until then.
+    ``limit`` is ``limit_train_batches``, and counts these rounds.
+    """
+
+    def __init__(self, rows: EpochBatchIterator, mode: str, limit: float) -> None:
+        self.rows, self._mode, self._limit = rows, mode, limit
+        self._plan = rows.sources[0].plan
+        self.length: int | None = None
+        """Rounds in this epoch, if known."""
+        self.read = 0
+        self.ended_early = False
+        self._waiting: deque[_MicroBatch] = deque()
+        self._spare: _MicroBatch | None = None
+        self._given: dict[int, tuple[Round, int]] = {}
+        self._holes: set[int] = set()
+        self._end: int | None = None
+        self._measure(None)
+        self._planned = self._end
+
+    def open(self, plan: Plan, window: int, as_planned: bool) -> None:
+        """Begin an epoch, with the step that starts in the next row. A step has ``window`` rounds."""
+        assert plan.step is not None
+        self.rows.open(plan, 1, as_planned)
+        self._plan, self.read, self.ended_early = plan, -(-self.rows.read * plan.world // plan.step) * window, False
+        self.end_epoch()
+        self._given, self._holes = {}, set()
+        is_capped = as_planned and self._planned and self.rows.planned == -(-self._planned // plan.world)
+        self._measure(self._planned if is_capped else None)
+
+    def end_epoch(self) -> None:
+        self._waiting, self._spare = deque(), None
+
+    def round(self, number: int) -> Round:
+        return self._given[number][0] if number in self._given else FULL
+
+    def index(self, number: int) -> int:
+        """The global index of this rank's micro-batch in that round. A stand-in has that of the one it repeats."""
+        return self._given[number][1] if number in self._given else self._plan.index_in(number)
+
+    def __next__(self) -> list[Any]:
+        plan, number = self._plan, self.read
+        start, stop = plan.first(number), plan.first(number + 1)
+        while self.rows.read * plan.world < (stop := min(stop, self._end if self._end is not None else stop)):
+            self._read_row(start)
+        if start >= stop:
+            self.ended_early = self.length is not None and number < self.length
+            raise StopIteration
+        ranks = tuple(index % plan.world for index in range(start, stop) if index not in self._holes)
+        assert self._spare is not None
+        is_real = plan.rank in ranks
+        own = self._waiting.popleft() if is_real else _copied(self._spare)
+        self._given[number] = Round(ranks, not is_real), own.number
+        self._given.pop(number - 2, None)  # Lightning reads at most one ahead
+        self.read += 1
+        return own.batches
+
+    def _read_row(self, start: int) -> None:
+        plan, row = self._plan, self.rows.read
+        if (batches := next(self.rows, None)) is None:
+            self._end = row * plan.world
+            while self._end - 1 in self._holes:
+                self._end -= 1
+            return
+        own = _MicroBatch(plan.index(row), batches)
+        self._spare = self._spare or _copied(own)
+        if self._mode == "max_size":  # a loader that has ended within this row
+            pairs = zip(self.rows.sources, batches, strict=True)
+            batches[:] = [None if isinstance(s, GlobalOrderSource) and own.number >= s.total() else b for s, b in pairs]
+        if own.number >= start and own.number not in self._holes:  # a resumed run reads its first row again
+            self._waiting.append(own)
+
+    def _measure(self, most: int | None) -> None:
+        plan, rows = self._plan, self.rows
+        if rows.length is None:
+            self.length = self._end = None
+            return
+        ends = [rows.length * plan.world, *([] if most is None else [most])]
+        dealt = [source.total() for source in rows.sources if isinstance(source, GlobalOrderSource)]
+        if self._mode == "min_size":
+            ends += dealt
+        elif len(dealt) == len(rows.sources):
+            ends.append(max(dealt))
+        length, unit = plan.rounds_for(min(ends)), plan.rounds_for(plan.whole_steps or 1)
+        limit = self._limit if isinstance(self._limit, int) else int(length // unit * self._limit) * unit
+        self.length = min(length, limit)
+        self._end = min(*ends, plan.first(self.length))
+
+
+def row_limit(plan: Plan, limit: float) -> float:
+    """For the rows below a `StepRounds` with this ``limit``."""
+    if plan.step is None:
+        return limit
+    return -(-plan.first(limit) // plan.world) if isinstance(limit, int) else 1.0
+
+
+def _copied(original: _MicroBatch) -> _MicroBatch:
+    """User code may change a batch in place."""
+    try:
+        return copy.deepcopy(original)
+    except Exception:  # a batch can be anything
+        return original
