@@ -1,12 +1,13 @@
 #!/bin/bash
 # Trains on Slurm, and carries on across time limits. Activate your Python environment, then:
 #
-#     sbatch examples/slurm.sbatch strategy=reduce_scatter trainer.max_steps=100000
+#     sbatch examples/slurm.sbatch strategy=invariant strategy.micro_batches_per_step=16 trainer.max_steps=100000
 #
 # Options before the file name replace those below. One rank runs on each GPU, so keep those two numbers equal.
+# A requeued job may get fewer nodes. With micro_batches_per_step, each step still has the same samples.
 
 #SBATCH --job-name=lightning-coll
-#SBATCH --nodes=2
+#SBATCH --nodes=1-2
 #SBATCH --ntasks-per-node=8
 #SBATCH --gres=gpu:8
 #SBATCH --cpus-per-task=8

@@ -125,6 +125,11 @@ class CollStrategy(DDPBase):
 
     # Start and end
 
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.world_size, "rank": self.global_rank}  # Lightning's takes all hosts to be equal
+
     @override
     def on_launcher_configured(self) -> None:
         self._connection.choose_environment(self, DDPBase.replace_environment)

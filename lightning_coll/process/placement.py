@@ -28,6 +28,8 @@ class Placement(NamedTuple):
     """The host's index, where the launcher gives one."""
     exact: bool = True
     """False where ``rank`` and ``world_size`` are only lower bounds."""
+    nodes: int | None = None
+    """The number of hosts, where the launcher gives it."""
 
 
 @dataclass
@@ -131,10 +133,11 @@ def _slurm_local_size(node: int) -> int | None:
 
 
 def _torchrun() -> Placement:
-    placement = _read("torchrun", *_TORCH_VARIABLES)._replace(node=integer("GROUP_RANK"))
+    placement = _read("torchrun", *_TORCH_VARIABLES)
+    placement = placement._replace(node=integer("GROUP_RANK"), nodes=integer("GROUP_WORLD_SIZE"))
     # --virtual-local-rank gives each worker LOCAL_RANK=0 and one GPU. On equal hosts, the rank tells the true value.
     per_node, visible = placement.local_size or 1, os.environ.get("CUDA_VISIBLE_DEVICES")
-    equal_hosts = per_node * (integer("GROUP_WORLD_SIZE") or 0) == placement.world_size
+    equal_hosts = per_node * (placement.nodes or 0) == placement.world_size
     if placement.local_rank == 0 and visible and "," not in visible and equal_hosts:
         return placement._replace(local_rank=placement.rank % per_node)
     return placement

@@ -1,13 +1,16 @@
 """What is done to a Lightning package once it is imported, before any Trainer exists."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
+from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
+from lightning.pytorch.accelerators import CPUAccelerator
 
 from lightning_coll.errors import ConfigError
+from lightning_coll.fabric.common.cluster import launched_hardware
 from lightning_coll.process.packages import package_of, source_name, twin_name
 from lightning_coll.strategy.hydra_jobs.module_loading import reveal_environment_on_load
 from lightning_coll.strategy.process.mpi_detection import adopt_mpi_rank, detect_mpi_only_under_a_launcher
@@ -23,7 +26,7 @@ def prepare(strategy_names: Collection[str]) -> None:
 
 
 def _check_trainers(strategy_names: Collection[str]) -> None:
-    """Lightning refuses a strategy before it calls any of its hooks, so the constructor is wrapped."""
+    """Lightning counts devices and refuses a strategy before it calls any of its hooks, hence the wrapper."""
     construct = Trainer.__init__
 
     @functools.wraps(construct)
@@ -31,10 +34,14 @@ def _check_trainers(strategy_names: Collection[str]) -> None:
         strategy, callbacks = kwargs.get("strategy"), kwargs.get("callbacks")
         for given in (strategy, *(callbacks if isinstance(callbacks, list | tuple) else [callbacks])):
             _check_package(given)
+        is_ours = strategy.lower() in strategy_names if isinstance(strategy, str) else _our_class(strategy)
+        if is_ours and kwargs.get("devices", "auto") == "auto" and not _has_own_cluster(strategy, kwargs):
+            accelerator = kwargs.get("accelerator")
+            on_cpu = accelerator == "cpu" or isinstance(accelerator, CPUAccelerator)
+            kwargs |= launched_hardware(on_cpu, kwargs.get("num_nodes", 1))
         try:
             construct(self, *args, **kwargs)
         except MisconfigurationException as error:
-            is_ours = strategy.lower() in strategy_names if isinstance(strategy, str) else _our_class(strategy)
             if not is_ours or "interactive environment" not in str(error):
                 raise
             raise MisconfigurationException(
@@ -47,6 +54,13 @@ def _check_trainers(strategy_names: Collection[str]) -> None:
             check_lightning(self)
 
     Trainer.__init__ = construct_checked  # type: ignore[method-assign]
+
+
+def _has_own_cluster(strategy: object, arguments: dict[str, Any]) -> bool:
+    """Whether the user has said where the ranks are, as for tasks of srun that are to train apart."""
+    plugins = arguments.get("plugins")
+    given = [getattr(strategy, "cluster_environment", None), *(plugins if isinstance(plugins, Iterable) else [plugins])]
+    return any(isinstance(each, LightningEnvironment) for each in given)
 
 
 def _our_class(given: object) -> type | None:

@@ -80,6 +80,26 @@ class LauncherEnvironment(ClusterEnvironment):
         return -((self.local_rank() - self.global_rank()) // self._ranks_per_node)
 
 
+def launched_hardware(on_cpu: bool, nodes: int) -> dict[str, int]:
+    """What ``devices="auto"`` means for ``devices`` and ``num_nodes``, if a launcher has started the ranks."""
+    placement = read_placement()
+    per_node = placement.local_size
+    # The one task of a host starts its own ranks, if it is the only one or is told which host it is.
+    leads_host = placement.world_size == 1 or placement.launcher == "environment" or "NODE_RANK" in os.environ
+    if not per_node or placement.launcher == "lightning":
+        return {}
+    if per_node == 1 and leads_host and "LOCAL_RANK" not in os.environ:
+        return {}
+    hosts = {"num_nodes": placement.nodes or placement.world_size // per_node} if nodes == 1 else {}
+    gpus = 0 if on_cpu else torch.cuda.device_count()
+    if gpus > per_node and placement.local_rank == 0:
+        get_logger(__name__).warning(
+            "This host shows %d GPUs, but %s has started %d rank(s) on it. The other GPUs stay idle.",
+            *(gpus, placement.launcher, per_node),
+        )
+    return hosts if gpus == 1 else {"devices": per_node, **hosts}  # with one GPU each, adopt_own_gpu counts the ranks
+
+
 def choose_environment(picked: ClusterEnvironment, nodes: int, per_node: int, forks: bool) -> ClusterEnvironment:
     """Return ``picked``, Lightning's choice, or a better one. ``forks``: the start method is not ``"popen"``."""
     kind = type(picked)
@@ -87,7 +107,10 @@ def choose_environment(picked: ClusterEnvironment, nodes: int, per_node: int, fo
         return picked
     placement = read_placement()
     if kind is TorchElasticEnvironment and placement.local_rank == picked.local_rank() < per_node:
-        return picked
+        # torchrun's hosts may be unequal, as when one has lost a GPU. Lightning's own check refuses that.
+        is_unequal = nodes * per_node != placement.world_size
+        fits = (placement.nodes, placement.local_size) == (nodes, per_node)
+        return LauncherEnvironment(placement, per_node) if is_unequal and fits else picked
     if kind is LightningEnvironment and placement.launcher == "srun" and SLURMEnvironment.detect():
         return picked  # Lightning would not have picked it: the user passed it as a plugin
     # Lightning starts no ranks if it finds LOCAL_RANK, so a job of one must then fit the Trainer too.
@@ -115,7 +138,8 @@ def choose_environment(picked: ClusterEnvironment, nodes: int, per_node: int, fo
         here = f", with {placement.local_size} on this host" if placement.local_size else ""
         raise ConfigError(
             f"{started}{here}, but the Trainer has devices={per_node} and num_nodes={nodes}. "
-            "Set devices to the number of ranks on each host, and num_nodes to the number of hosts."
+            "Set devices to the number of ranks on each host, and num_nodes to the number of hosts, or leave both "
+            "out, for the Trainer to take them from the launcher."
         )
     if kind is SLURMEnvironment and placement.launcher == "srun":
         return picked

@@ -11,7 +11,7 @@ from lightning_coll.comm.groups import groups
 from lightning_coll.comm.startup import close_world, open_world
 from lightning_coll.engines.options import Options
 from lightning_coll.errors import ConfigError
-from lightning_coll.fabric.common.cluster import DDPStrategy, adopt_own_gpu, choose_environment
+from lightning_coll.fabric.common.cluster import DDPStrategy, LauncherEnvironment, adopt_own_gpu, choose_environment
 from lightning_coll.process.logs import get_logger
 from lightning_coll.process.placement import export_layout, joined
 
@@ -32,11 +32,11 @@ class Connection:
             environment = choose_environment(picked, ddp.num_nodes, ddp.num_processes, forks)
             if environment is not picked:
                 replace(ddp, environment)
-        size = ddp.num_nodes * ddp.num_processes
+        used = ddp.cluster_environment
+        size = used.world_size() if isinstance(used, LauncherEnvironment) else ddp.num_nodes * ddp.num_processes
         for name, ranks in (self.options.groups or {}).items():
             if problem := definition_problem(name, ranks, size):
                 raise ConfigError(f"CollStrategy(groups={{{name!r}: {ranks}}}): {problem}")
-        used = ddp.cluster_environment
         starts_all = type(used) is LightningEnvironment and (forks or not used.creates_processes_externally)
         if starts_all and ddp.num_nodes == 1 < size and "MASTER_ADDR" in os.environ:
             os.environ["MASTER_ADDR"] = "127.0.0.1"  # schedulers export the host's name even for one node
