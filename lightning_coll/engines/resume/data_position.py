@@ -16,22 +16,28 @@ def entries(batches: EpochBatchIterator | None, at: Position) -> tuple[Record, R
     if batches is None:
         return {"shares": None, "by_batch": [], "planned": None}, {"loaders": [], "memories": []}
     by_batch, taken = [source.by_batch for source in batches.sources], at.taken if at.has_batches_left else None
-    common = {"shares": _shares(batches.sources), "by_batch": by_batch, "planned": batches.planned}
+    step = batches.sources[0].plan.step
+    common = {"shares": _shares(batches.sources), "by_batch": by_batch, "planned": batches.planned, "step": step}
     return common, {"loaders": batches.states(taken), "memories": batches.tracked_states(taken)}
 
 
 def seek(batches: EpochBatchIterator, at: Position, record: Record, window: int, same_loaders: bool) -> Position:
     """Make the next epoch of ``batches`` begin at ``at``, and return that place in this run's batches."""
-    world, old_world = batches.sources[0].plan.world, record["world"]
-    at = replace(at, total=at.total * old_world // world)
+    plan = batches.sources[0].plan
+    old = replace(plan, world=record["world"], step=record.get("step"))
+    world, old_world, total = plan.world, old.world, old.first(at.total)
+    at = replace(at, total=plan.rounds_for(total) if plan.step else total // world)
     states = _own_states(batches, record, same_loaders)
     if at.has_batches_left:
-        taken = _carry_over(batches, at, record, window if at.taken == at.done else 1)
-        if taken != at.taken:
-            at = at.moved_to(taken)
-            states = states if world != old_world else [None] * len(states)  # they belong to another batch
-    elif at.stage == WITHIN and world != old_world and batches.length:
-        at = at.moved_to(batches.length)
+        before = old.first(at.done if old.step else at.taken)
+        unit = plan.step or world * (window if old.step or at.taken == at.done else 1)
+        count = _carry_over(batches, at, record, before, unit)
+        if count // world != at.taken and world == old_world:  # they belong to another batch
+            states = [None] * len(states)
+        if (count, old) != (before, plan):
+            at = at.moved_to(plan.rounds_for(count), count // world)
+    elif at.stage == WITHIN and old != plan and batches.length:
+        at = at.moved_to(plan.rounds_for(old.first(at.done)) if plan.step else batches.length)
     # Format 1 seeded each batch of every iterable, and its runs go on with those draws.
     for source, by_batch in zip(batches.sources, record.get("by_batch", [True] * len(states)), strict=False):
         source.by_batch = by_batch if same_loaders else None
@@ -46,8 +52,8 @@ def _shares(sources: Sequence[Source]) -> list[list[int] | None]:
     return [[s.order.items_per_batch, s.shift] if isinstance(s, GlobalOrderSource) else None for s in sources]
 
 
-def _carry_over(batches: EpochBatchIterator, at: Position, record: Record, window: int) -> int:
-    """The count of batches, in whole windows, at which this run stands where the earlier one stood.
+def _carry_over(batches: EpochBatchIterator, at: Position, record: Record, before: int, unit: int) -> int:
+    """The micro-batches of all ranks, in whole ``unit``s, after which this run is where ``before`` left the earlier.
 
     Dealt loaders are shifted by the remainder, so that they go on with the first sample not yet seen.
     """
@@ -62,16 +68,16 @@ def _carry_over(batches: EpochBatchIterator, at: Position, record: Record, windo
             f"{at.epoch}."
         )
     seen = {
-        source: old[1] + at.taken * old_world * old[0]
+        source: old[1] + before * old[0]
         for source, old in zip(sources, old_shares, strict=True)
         if old is not None and isinstance(source, GlobalOrderSource)
     }
-    counts = [items // (world * source.order.items_per_batch) for source, items in seen.items()]
+    counts = [items // source.order.items_per_batch for source, items in seen.items()]
     if len(seen) < len(sources):
-        counts.append(at.taken * old_world // world)
-    count = min(counts) // window * window
+        counts.append(before)
+    count = min(counts) // unit * unit
     for source, items in seen.items():
-        source.shift = items - count * world * source.order.items_per_batch
+        source.shift = items - count * source.order.items_per_batch
     return count
 
 
