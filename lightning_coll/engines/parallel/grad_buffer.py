@@ -68,6 +68,10 @@ class GradBuffer(ABC):
         """Whether there is a gradient that is not held in ``param.grad``."""
         return any(len(missing) < len(bucket.params) for bucket, missing in self.missing.items())
 
+    def held(self) -> list[Tensor]:
+        """Between passes: the tensors other than ``param.grad`` in which the step's gradient has accumulated."""
+        return []
+
     def clear(self) -> None:
         """Forget what is not held in ``param.grad``."""
         self.missing.clear()

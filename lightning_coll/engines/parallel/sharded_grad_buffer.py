@@ -174,6 +174,10 @@ class ShardedGradBuffer(GradBuffer):
         edits, self._edits = self._edits, set()
         return hash(frozenset(edits)) // 2 if edits else 0
 
+    def held(self) -> list[Tensor]:
+        unsent = [slot.unsent for slot in self._sent_slots() if slot.unsent is not None]
+        return [self._shards[bucket][0] for bucket in self.missing] + unsent
+
     @property
     def sends(self) -> int:
         """How many buckets have left since ``clear``."""
