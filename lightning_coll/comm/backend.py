@@ -129,6 +129,18 @@ class Communicator:
         group = self.process_group
         return self._start(label, flat, 1, lambda: [dist.all_to_all_single(received, flat, group=group, async_op=True)])
 
+    def trade(self, received: Tensor, sent: Tensor, incoming: list[int], outgoing: list[int], label: str) -> Transfer:
+        """As ``all_to_all``, with each rank's number of elements given. A rank that has none must call it too."""
+        if received.is_complex():
+            received, sent = torch.view_as_real(received), torch.view_as_real(sent)
+        if self.size == 1:
+            received.copy_(sent)
+            return Transfer(label, self.ranks)
+        Communicator.total_bytes_sent += sent.nbytes - sent[: outgoing[self.rank]].nbytes
+        group, turn = self.process_group, take_turn(self.process_group)
+        work = dist.all_to_all_single(received, sent, incoming, outgoing, group, async_op=True)
+        return Transfer(label, self.ranks, [work], turn)
+
     def reduce_scatter(self, flat: Tensor, label: str) -> Transfer:
         """Sum in place into this rank's slice of ``flat``; the other slices are undefined afterwards."""
         own = flat.view(self.size, flat.numel() // self.size)[self.rank]

@@ -3,12 +3,15 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_coll.engines.parallel.layout import Layout, split
+from lightning_coll.engines.parallel.owners import Owners
 
 USUAL_MB = 25.0
 _MB_PER_HOP = 3.0
@@ -27,7 +30,8 @@ class Bucket:
         self.params = list(params)
         self.rank = rank
         self.layout = Layout.of([param.numel() for param in params], world)
-        self.dtype, self.device = params[0].dtype, params[0].device
+        self.dtype, self.device = _grad_dtype(params[0]), params[0].device
+        """The dtype is the gradients', which is wider than that of weights that have masters."""
         self.shapes = [param.shape for param in params]
         self.strides = [(p if p.is_contiguous() else torch.empty_like(p, device="meta")).stride() for p in params]
         self._is_coarse = self.layout.size >= _SMALL_TENSOR * len(params)
@@ -144,6 +148,7 @@ class Buckets:
         self.rank, self.world = rank, world
         self._buckets: list[Bucket] = []
         self.places: dict[Tensor, tuple[Bucket, int]] = {}
+        self._owners: WeakKeyDictionary[Optimizer, Owners] = WeakKeyDictionary()
 
     def __iter__(self) -> Iterator[Bucket]:
         return iter(self._buckets)
@@ -156,8 +161,8 @@ class Buckets:
         position = {id(param): i for i, param in enumerate(params)}
         runs = []
         for alike in self._alike(params, kind):
-            capacity = self.capacity_bytes // alike[0].element_size()
-            at_ends = self._end_bytes // alike[0].element_size()
+            width = _grad_dtype(alike[0]).itemsize
+            capacity, at_ends = self.capacity_bytes // width, self._end_bytes // width
             runs += [alike[run.start : run.stop] for run in split([p.numel() for p in alike], capacity, at_ends)]
         for run in sorted(runs, key=lambda run: position[id(run[-1])]):
             self._append(run)
@@ -167,17 +172,33 @@ class Buckets:
         for alike in self._alike(params, lambda _: None):
             self._append(alike)
 
+    def keep_whole(self, optimizer: Optimizer) -> None:
+        """Give each of ``optimizer``'s tensors to one rank, wherever the shards are cut."""
+        self._owners.setdefault(optimizer, Owners())
+
+    def owners_of(self, optimizer: Optimizer) -> Owners | None:
+        """Those of its parameters that have a bucket by now. None if its state is cut along the shards."""
+        if (owners := self._owners.get(optimizer)) is not None:
+            params = [param for group in optimizer.param_groups for param in group["params"]]
+            if new := {param: self.places[param] for param in params if param in self.places and param not in owners}:
+                owners.add({param: bucket.layout.home(i) for param, (bucket, i) in new.items()}, self.world)
+        return owners
+
     def _alike(self, params: Sequence[Tensor], kind: Callable[[Tensor], Hashable]) -> Iterable[list[Tensor]]:
         kinds = defaultdict(list)
         for param in params:
             if param not in self.places:
-                kinds[param.dtype, param.device, kind(param)].append(param)
+                kinds[param.dtype, _grad_dtype(param), param.device, kind(param)].append(param)
         return kinds.values()
 
     def _append(self, params: Sequence[Tensor]) -> None:
         bucket = Bucket(len(self._buckets), params, self.rank, self.world)
         self._buckets.append(bucket)
         self.places.update({param: (bucket, i) for i, param in enumerate(params)})
+
+
+def _grad_dtype(param: Tensor) -> torch.dtype:
+    return (param.is_leaf and param.grad_dtype) or param.dtype
 
 
 def real(flat: Tensor) -> Tensor:

@@ -66,6 +66,19 @@ class Layout:
         """Where those elements start within that shard."""
         return max(self.offsets[index] - rank * self.shard_size, 0)
 
+    def span(self, index: int) -> range:
+        """The positions of tensor ``index``, with the padding that aligns the next."""
+        return range(self.offsets[index], self.offsets[index] + round_up(self.sizes[index]))
+
+    def in_shard(self, index: int, rank: int) -> range:
+        """The part of that span that lies in the shard of ``rank``, counted from the shard's start."""
+        span, start = self.span(index), rank * self.shard_size
+        return range(max(span.start - start, 0), min(span.stop - start, self.shard_size))
+
+    def home(self, index: int) -> int:
+        """The rank whose shard has the middle of tensor ``index``."""
+        return (self.offsets[index] + self.sizes[index] // 2) // self.shard_size
+
     def padding(self) -> Iterator[int]:
         """The positions that belong to no tensor."""
         return chain.from_iterable(map(range, map(add, self.offsets, self.sizes), (*self.offsets[1:], self.size)))

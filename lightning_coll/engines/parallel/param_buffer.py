@@ -23,10 +23,10 @@ class ParamBuffer:
     def __init__(self, bucket: Bucket, comm_hook: CommHook, stay_put: Collection[Tensor]) -> None:
         self.bucket = bucket
         self._comm_hook = comm_hook
-        self._flat = bucket.zeros()
-        self._homes = list(map(_with_own_storage, bucket.views(self._flat)))
+        self.flat = torch.zeros(bucket.layout.size, dtype=bucket.params[0].dtype, device=bucket.device)
+        self._homes = list(map(_with_own_storage, bucket.views(self.flat)))
         self._addresses = [home.data_ptr() for home in self._homes]
-        self._cuts = bucket.cut_views(bucket.shard_of(self._flat))
+        self._cuts = bucket.cut_views(bucket.shard_of(self.flat))
         self._guests: dict[int, Tensor] = {}
         self._stay_put = stay_put
         self._exchange: Exchange | None = None
@@ -39,7 +39,7 @@ class ParamBuffer:
         addresses = [param.data_ptr() for param in params]
         if addresses != self._addresses:
             self._move_in([i for i, address in enumerate(addresses) if address != self._addresses[i]], may_move)
-        self._exchange = Exchange(self._comm_hook.share_update(self.bucket, self._flat))
+        self._exchange = Exchange(self._comm_hook.share_update(self.bucket, self.flat))
         for i, piece in self._cuts.items():
             params[i].data = piece
 
@@ -68,7 +68,7 @@ class ParamBuffer:
         if self._guests or has_views or any(type(param) is not nn.Parameter for param in self.bucket.params):
             self.finish()
         else:
-            self._stream = torch.cuda.current_stream(self.bucket.device) if self._flat.is_cuda else None
+            self._stream = torch.cuda.current_stream(self.bucket.device) if self.flat.is_cuda else None
             weight_guard.guard(self.bucket.params, self.finish)
 
     def finish(self) -> None:

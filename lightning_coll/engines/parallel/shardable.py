@@ -25,13 +25,20 @@ _ELEMENTWISE = (
     optim.Rprop,
     optim.SGD,
 )
+_WHOLE_TENSOR = (optim.Adafactor, optim.Muon)
 
 
 def is_elementwise(optimizer: optim.Optimizer, declared: Collection[str] = ()) -> bool:
-    """``declared`` holds further class names: bare, or after their package or module."""
-    kind = type(optimizer)
-    if kind in _ELEMENTWISE:
-        return True
+    return type(optimizer) in _ELEMENTWISE or _is_among(type(optimizer), declared)
+
+
+def needs_whole_tensors(optimizer: optim.Optimizer, declared: Collection[str] = ()) -> bool:
+    """Whether it updates each tensor from that tensor's own gradient and state alone."""
+    return type(optimizer) in _WHOLE_TENSOR or _is_among(type(optimizer), declared)
+
+
+def _is_among(kind: type, declared: Collection[str]) -> bool:
+    """A class name is bare, or follows its package or module."""
     for name in declared:
         module, _, bare = name.rpartition(".")
         in_module = not module or f"{kind.__module__}.".startswith(f"{module}.")
