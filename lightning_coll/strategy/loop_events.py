@@ -75,7 +75,7 @@ def _after(action: Action, proceed: Callable[..., Any], /, *args: Any, **kwargs:
     return result
 
 
-def _with_count(divide: Callable[[Any, int], Any], count: int, output: Any, _: int) -> Any:
+def _with_count(divide: Callable[[Any, Any], Any], count: float, output: Any, _: int) -> Any:
     return divide(output, count)
 
 
@@ -185,7 +185,7 @@ class LoopEvents:
     save_last = _event("_save_last_checkpoint", ModelCheckpoint)
     link_last = _event("_link_checkpoint", ModelCheckpoint)
 
-    def divide_loss_by(self, count: int) -> None:
+    def divide_loss_by(self, count: float) -> None:
         """In place of ``accumulate_grad_batches``."""
         loop = self.trainer.fit_loop.epoch_loop.automatic_optimization
         divide = loop.output_result_cls.from_training_step_output

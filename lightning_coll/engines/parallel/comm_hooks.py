@@ -44,6 +44,8 @@ class CommHook:
     """Whether ``all_reduce`` takes several transfers, each of which starts only when the last has been waited for."""
     has_error_feedback = False
     """Whether it carries anything from step to step. Only then is ``state_dict`` saved."""
+    order: Sequence[int] | None = None
+    """The ranks that have a batch in this round, in the order of their batches, unless that is all in rank order."""
 
     def __init__(self, comm: Communicator) -> None:
         self.comm = comm
@@ -81,14 +83,16 @@ class CommHook:
 
 
 class OrderedHook(CommHook):
-    """Adds in rank order, on the owner, so the bits do not depend on the world size. The loss carries the scale."""
+    """Adds in ``order``, on the owner, so the bits do not depend on the world size. The loss carries the scale."""
 
     def __init__(self, comm: Communicator) -> None:
         super().__init__(comm)
         self.scale = 1
 
     def _slices(self, flat: Tensor, label: str, allocate: Allocate) -> tuple[Transfer, list[Tensor]]:
-        return self.comm.trade_slices(flat, label, allocate)
+        transfer, parts = self.comm.trade_slices(flat, label, allocate)
+        # Even the zeros of an idle rank would change bits: -0.0 + 0.0 is 0.0.
+        return transfer, parts if self.order is None else [parts[rank] for rank in self.order]
 
 
 def _add_in_order(total: Tensor, parts: Sequence[Tensor], fresh: bool) -> None:

@@ -8,8 +8,10 @@ passes, by the backends' own counters, which see every caller.
 import inspect
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -40,7 +42,11 @@ class OtherCollectives:
         """The most that a pass has started, by its number within the batch and by how many came before it."""
         self._kind = (0, 0)
         self._expected = 0.0
-        self._mark = _launched()
+        self._mark, self._own = _launched(), 0
+
+    def count(self) -> int:
+        """Rises with each collective that is not ``own``."""
+        return _launched() - self._own
 
     def begin_forward(self) -> None:
         self._kind, self._mark = (0, 0), _launched()
@@ -64,7 +70,8 @@ class OtherCollectives:
     def own(self) -> Iterator[None]:
         before = _launched()
         yield
-        self._mark += _launched() - before
+        launched = _launched() - before
+        self._mark, self._own = self._mark + launched, self._own + launched
 
     def end_backward(self) -> None:
         self.in_last_backward = _launched() - self._mark
@@ -75,10 +82,21 @@ class OtherCollectives:
 def _may_communicate(loss: Tensor | None, forward_did: bool) -> bool:
     """Whether the backward code of some node names a collective, or cannot be seen after a forward pass with one."""
     for node in {(type(node), node.name()): node for node in nodes_of(loss)}.values():
-        function = getattr(node, "_forward_cls", None)
-        code = function and getattr(inspect.unwrap(function.backward), "__code__", None)
-        if any(map(_COLLECTIVE.search, [node.name(), *(code.co_names if code else ())])):
-            return True
-        if forward_did and node.name() == "CheckpointFunctionBackward":
+        if _names_collective(node) or (forward_did and node.name() == "CheckpointFunctionBackward"):
             return True
     return False
+
+
+@collector_paused()
+def communicating_nodes(loss: Tensor) -> list[Any]:
+    """The nodes of ``loss``'s graph whose backward code names a collective."""
+    kinds = defaultdict(list)
+    for node in nodes_of(loss):
+        kinds[type(node), node.name()].append(node)
+    return [node for nodes in kinds.values() if _names_collective(nodes[0]) for node in nodes]
+
+
+def _names_collective(node: Any) -> bool:
+    function = getattr(node, "_forward_cls", None)
+    code = function and getattr(inspect.unwrap(function.backward), "__code__", None)
+    return any(map(_COLLECTIVE.search, [node.name(), *(code.co_names if code else ())]))

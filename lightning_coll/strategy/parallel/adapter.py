@@ -1,6 +1,6 @@
 """Drives ``DataParallel`` from the Trainer's loops."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from statistics import fmean
@@ -27,6 +27,7 @@ from lightning_coll.strategy import lightning_versions as versions
 from lightning_coll.strategy.adapter import Adapter
 from lightning_coll.strategy.context import RunContext
 from lightning_coll.strategy.loop_events import Order
+from lightning_coll.strategy.parallel.weighting import Weighting
 
 _AFTER_EACH_PASS = "backward", "on_after_backward"
 _AROUND_THE_STEP = (
@@ -47,6 +48,7 @@ class ParallelAdapter(Adapter):
         super().__init__(context)
         self._set_model = set_model
         self._core: DataParallel | None = None
+        self._weighting: Weighting | None = None
 
     @property
     def core(self) -> DataParallel:
@@ -102,6 +104,7 @@ class ParallelAdapter(Adapter):
             events.clip_by_value.around(Order.PARALLEL, partial(_clip_shards, core, True))
         if core.local_sgd:
             events.train_end_hooks.before(Order.PARALLEL, core.local_sgd.borrow_average)
+        self._weighting = Weighting(self.context, core)
 
     def _prepare_invariance(self) -> None:
         for hook in _overriders(self.trainer, "on_after_backward", "backward"):
@@ -109,9 +112,6 @@ class ParallelAdapter(Adapter):
             refuse(f"{hook}, which sees sums over as many batches as there are ranks", way_out)
         if any(isinstance(callback, StochasticWeightAveraging) for callback in self._callbacks):
             refuse("StochasticWeightAveraging, which changes the accumulation", "Use WeightAveraging")
-        # Dividing by the accumulation and then by the world size would round differently for each.
-        assert self.options.micro_batches_per_step is not None
-        self.context.events.divide_loss_by(self.options.micro_batches_per_step)
 
     @override
     def on_train_start(self) -> None:
@@ -131,10 +131,38 @@ class ParallelAdapter(Adapter):
 
     @override
     def teardown(self) -> None:
+        self._weighting = None
         if self._core is not None:
             # Lightning itself unwraps torch's wrapper.
             self._set_model(self.context.module if self._core.wrapper is None else self._core.wrapper)
             self._core.close()
+
+    # The weight of a batch. Each call comes between the fetch and ``training_step``, and holds for that batch.
+
+    @property
+    def weighting(self) -> Weighting:
+        assert self._weighting is not None
+        return self._weighting
+
+    def stand_in(self, run: bool = True) -> None:
+        """This rank's batch has weight zero. Unless ``run``, ``training_step`` is left out where the mode allows it."""
+        self.weighting.stand_in(run)
+
+    @property
+    def is_stand_in(self) -> bool:
+        """True until the batch's optimization has ended."""
+        return self._weighting is not None and self._weighting.weights.is_stand_in
+
+    def average_over(self, count: int) -> None:
+        """On all ranks: the step that this batch ends has ``count`` batches, over the ranks that average together.
+
+        Under manual optimization it counts this round alone. With none, there is no update.
+        """
+        self.weighting.average_over(count)
+
+    def add_in_order(self, ranks: Sequence[int]) -> None:
+        """On all ranks: the invariant sum takes the batches of ``ranks`` alone, in that order."""
+        self.weighting.add_in_order(ranks)
 
     # One batch
 
