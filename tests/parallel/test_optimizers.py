@@ -92,8 +92,7 @@ def test_every_optimizer_matches_one_process():
     for (kind, options, mode), (result, sharded), (twin, _) in zip(cases, first, second, strict=True):
         assert_close(result, alone(Scheduled(partial(build, kind, options))), case=(kind, options, mode))
         assert_close(result, twin, 0, (kind, options, mode))
-        whole = kind.__name__ in ("Muon", "Adafactor", "LBFGS", "Normalised")
-        assert sharded == (mode == "reduce_scatter" and not whole)
+        assert sharded == (mode == "reduce_scatter" and kind not in (optim.LBFGS, Normalised))
 
 
 def test_closures_and_schedulers_work_in_a_trainer():
@@ -107,9 +106,9 @@ def test_closures_and_schedulers_work_in_a_trainer():
 
 
 def test_a_replicated_optimizer_gets_one_log_line():
-    outcomes = launch(lambda: fit(Net(optim.Adafactor), {"grad_sync": "reduce_scatter"}) and None, 2)
+    outcomes = launch(lambda: fit(Net(Subclass), {"grad_sync": "reduce_scatter"}) and None, 2)
     assert [outcome.code for outcome in outcomes] == [0, 0]
-    assert [outcome.output.count("Adafactor runs replicated") for outcome in outcomes] == [1, 0]
+    assert [outcome.output.count("Subclass runs replicated") for outcome in outcomes] == [1, 0]
 
 
 class Keeper(Net):

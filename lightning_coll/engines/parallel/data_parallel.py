@@ -25,7 +25,7 @@ from lightning_coll.engines.parallel.invariance import refuse, require_equal_buf
 from lightning_coll.engines.parallel.leftovers import drop_leftovers
 from lightning_coll.engines.parallel.local_sgd import LocalSGD, site_channels
 from lightning_coll.engines.parallel.options import LoopTraits, ParallelOptions
-from lightning_coll.engines.parallel.shardable import is_elementwise
+from lightning_coll.engines.parallel.shardable import is_elementwise, needs_whole_tensors
 from lightning_coll.engines.parallel.state_dtypes import keeping_dtypes
 from lightning_coll.engines.parallel.torch_ddp import TorchDDPSync
 from lightning_coll.errors import CollError, ConfigError
@@ -142,7 +142,7 @@ class DataParallel:
         # Splits decide which kernels are fused and in which order gradients are added, so they would change the bits.
         self.graph_splits = GraphSplits(options) if comm.size > 1 and not options.invariant else None
         for optimizer in self.optimizers:  # before user code can keep a reference to the bare state
-            if sync.update and is_elementwise(optimizer):
+            if sync.update and (is_elementwise(optimizer) or needs_whole_tensors(optimizer)):
                 sync.update.guard(optimizer)
 
     def start(self) -> None:

@@ -2,7 +2,7 @@
 
 A rank holds the state of the parameters it owns. Where it owns part of one, per-element state is a 1-D piece in the
 parameter's memory order. Only a parameter of more than 64 elements is ever cut, so a tensor of its shape cannot be
-mistaken for a scalar such as ``step``.
+mistaken for a scalar such as ``step``. Under an optimizer that needs whole tensors, no entry is cut.
 """
 
 from collections import defaultdict
@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from lightning_coll.comm.control import ControlChannel
 from lightning_coll.comm.groups import groups
-from lightning_coll.engines.parallel import state_gather
+from lightning_coll.engines.parallel import owner_gather, state_gather
 from lightning_coll.engines.parallel.all_ranks import all_come, meet_to_read
 from lightning_coll.engines.parallel.buckets import Bucket, Buckets
 from lightning_coll.engines.parallel.replicas import to_host
@@ -42,6 +42,8 @@ class StateGuard(MutableMapping):
     def __init__(self, held: dict[Any, Any]) -> None:
         self.held = held
         self.buckets: Buckets | None = None
+        self.owners: Mapping[Tensor, int] | None = None
+        """Each parameter's rank, if the optimizer needs whole tensors."""
         self.may_be_alone: Callable[[], bool] = lambda: True
         """Whether nothing says that the other ranks are still in step, as after ``fit`` or an exception."""
 
@@ -126,15 +128,15 @@ def own_shares(optimizers: Iterable[Optimizer]) -> Iterator[None]:
 def shard_state(optimizer: Optimizer, buckets: Buckets) -> None:
     """Drop what other ranks own of any state that is still whole, such as Adagrad's first sums."""
     guard = guard_of(optimizer)
-    guard.buckets = buckets
+    guard.buckets, guard.owners = buckets, buckets.owners_of(optimizer)
     for param in [param for param in guard.held if param in buckets.places]:
-        if share := _share(guard.held.pop(param), *buckets.places[param]):
+        if share := _own_share(guard.held.pop(param), param, buckets, guard.owners):
             guard.held[param] = share
 
 
 def check_joinable(optimizer: Optimizer, buckets: Buckets) -> None:
     """Refuse pieces that lie in a list or a stack: a checkpoint would take one rank's for the whole."""
-    for bucket in buckets:
+    for bucket in buckets if guard_of(optimizer).owners is None else ():
         for i in filter(bucket.is_cut, range(len(bucket.params))):
             owned = bucket.owned[i]
             entry = guard_of(optimizer).held.get(bucket.params[i], {}) if 0 in owned else {}
@@ -150,13 +152,13 @@ def check_joinable(optimizer: Optimizer, buckets: Buckets) -> None:
 
 def load_shares(optimizer: Optimizer, whole: Mapping[str, Any], buckets: Buckets) -> None:
     """Load an ordinary state dict, cut along ``buckets`` first so that the rest never reaches the device."""
-    state = dict(whole["state"])
+    state, owners = dict(whole["state"]), buckets.owners_of(optimizer)
     for key, param in by_key(optimizer, whole).items():  # if the groups do not match, load_state_dict says so
         entry = state.pop(key) if key in state and param in buckets.places else None
-        if entry and (share := _share(entry, *buckets.places[param])):
+        if entry and (share := _own_share(entry, param, buckets, owners)):
             state[key] = share
     optimizer.load_state_dict({**whole, "state": state})
-    guard_of(optimizer).buckets = buckets
+    guard_of(optimizer).buckets, guard_of(optimizer).owners = buckets, owners
 
 
 def fresh_tensor(count: int, dtype: torch.dtype) -> Tensor:
@@ -175,10 +177,13 @@ def gather_state(optimizer: Optimizer, control: ControlChannel, empty: state_gat
         local = optimizer.state_dict()
     places = {key: buckets.places[param] for key, param in by_key(optimizer, local).items() if param in buckets.places}
     own = {key: entry for key, entry in local["state"].items() if key in places}
-    state, _ = state_gather.gather(own, places, control, empty if buckets.rank == 0 else None)
+    if guard_of(optimizer).owners is None:
+        state, _ = state_gather.gather(own, places, control, empty if buckets.rank == 0 else None)
+    else:
+        state = owner_gather.gather(own, control, empty if buckets.rank == 0 else None)
     if buckets.rank == 0:
         state |= {key: to_host(entry) for key, entry in local["state"].items() if key not in places}
-    return {**local, "state": dict(sorted(state.items()))}
+    return {**local, "state": dict(sorted(state.items(), key=lambda item: (isinstance(item[0], str), item[0])))}
 
 
 @torch.inference_mode(False)
@@ -196,8 +201,16 @@ def _make_whole(guard: StateGuard) -> None:
     if line not in _reported and guard.buckets.rank == 0:
         _reported.add(line)
         log.info("Optimizer state is gathered for %s. Each rank holds it all until the next step.", line or "a read")
-    params, places = list(guard.buckets.places), dict(enumerate(guard.buckets.places.values()))
-    own = {key: _share(guard.held[param], *places[key]) for key, param in enumerate(params) if param in guard.held}
+    if guard.owners is None:
+        _join_pieces(guard.held, guard.buckets, control)
+    else:
+        guard.held.update(owner_gather.others_entries(guard.held, guard.owners, control))
+    guard.buckets = None
+
+
+def _join_pieces(held: dict[Any, Any], buckets: Buckets, control: ControlChannel) -> None:
+    params, places = list(buckets.places), dict(enumerate(buckets.places.values()))
+    own = {key: _share(held[param], *places[key]) for key, param in enumerate(params) if param in held}
     own = {key: entry for key, entry in own.items() if entry}
     whole, outlines = state_gather.gather(own, places, control, fresh_tensor)
     for key, outline in outlines.items():
@@ -205,8 +218,13 @@ def _make_whole(guard: StateGuard) -> None:
         for field in outline:
             if isinstance(value := entry[field.name], Tensor):  # a copy, or a later share would keep its whole bucket
                 entry[field.name] = value.to("cpu" if field.on_host else param.device, copy=True)
-        guard.held[param] = entry
-    guard.buckets = None
+        held[param] = entry
+
+
+def _own_share(entry: Any, param: Tensor, buckets: Buckets, owners: Mapping[Tensor, int] | None) -> Any:
+    if owners is None:
+        return _share(entry, *buckets.places[param])
+    return entry if owners.get(param, buckets.rank) == buckets.rank else {}
 
 
 def _share(entry: Mapping[str, Any], bucket: Bucket, i: int) -> dict[str, Any]:

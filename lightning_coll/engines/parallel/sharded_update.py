@@ -17,9 +17,17 @@ from lightning_coll.engines.parallel.options import ParallelOptions
 from lightning_coll.engines.parallel.param_buffer import ParamBuffer
 from lightning_coll.engines.parallel.reducer import Reducer
 from lightning_coll.engines.parallel.replicas import parameters_of
-from lightning_coll.engines.parallel.shardable import GraphWatch, immovable, is_compiled, is_elementwise, unshardable
+from lightning_coll.engines.parallel.shardable import (
+    GraphWatch,
+    immovable,
+    is_compiled,
+    is_elementwise,
+    needs_whole_tensors,
+    unshardable,
+)
 from lightning_coll.engines.parallel.sharded_state import StateGuard, check_joinable, guard_of, is_sharded, shard_state
 from lightning_coll.engines.parallel.state_dtypes import wrapped_optimizers
+from lightning_coll.engines.parallel.whole_tensors import WholeTensors
 from lightning_coll.process.garbage import collector_paused
 from lightning_coll.process.logs import get_logger
 
@@ -44,13 +52,14 @@ class ShardedUpdate:
         self._failing = failing
         self._guards: dict[Optimizer, StateGuard] = {}
         self._stepping: Optimizer | None = None
-        self._elementwise = options.elementwise_optimizers or ()
+        self._options = options
         self._overlap = options.overlap_param_gather and not is_compiled(module)
         if options.overlap_param_gather and not self._overlap and self._buckets.rank == 0:
             log.info("overlap_param_gather is off: compiled code cannot wait for a weight that is still on its way.")
         self._weights: dict[Bucket, ParamBuffer] = {}
         self._hooks: dict[Optimizer, tuple[Any, Any]] = {}
         self._targets: dict[Optimizer, tuple[int, list[Bucket]]] = {}
+        self._whole: dict[Optimizer, WholeTensors] = {}
         self._open: list[tuple[ParamBuffer, list[Tensor | None]]] = []
         self._checked: set[Optimizer] = set()
         self._depth = 0
@@ -61,12 +70,18 @@ class ShardedUpdate:
         if not self.covers(optimizer):
             if wrapped_optimizers(optimizer):
                 return "it wraps another optimizer"
-            if not is_elementwise(optimizer, self._elementwise):
-                return f"it is not known to be elementwise. If it is, pass elementwise_optimizers=[{name!r}]"
+            is_whole = needs_whole_tensors(optimizer, self._options.whole_tensor_optimizers or ())
+            if not is_whole and not is_elementwise(optimizer, self._options.elementwise_optimizers or ()):
+                return (
+                    f"it is not known to be safe to shard. Pass elementwise_optimizers=[{name!r}] if it updates each "
+                    f"element on its own, or whole_tensor_optimizers=[{name!r}] if it so updates each tensor"
+                )
             if on_host := [param for param in params if param in reducer.on_host and param.requires_grad]:
                 return f"{reducer.on_host[on_host[0]]!r} is in host memory"
             if reason := unshardable(params, reducer.names):
                 return reason
+            if is_whole:
+                self._buckets.keep_whole(optimizer)
         self.attach(optimizer)
         return ""
 
@@ -105,6 +120,8 @@ class ShardedUpdate:
         stepping, self._stepping = self._stepping, None
         if stepping is not None:
             stepping.state = self._guards[stepping]  # type: ignore[assignment]
+            if stepping in self._whole:
+                self._whole[stepping].restore()
         for weights, gradients in opened:
             weights.close()
             for param, gradient in zip(weights.bucket.params, gradients, strict=True):
@@ -114,6 +131,7 @@ class ShardedUpdate:
     def close(self) -> None:
         self.restore()
         self._targets.clear()
+        self._whole.clear()
         self._checked.clear()
         while self._guards:
             self._guards.popitem()[1].may_be_alone = lambda: True
@@ -137,7 +155,7 @@ class ShardedUpdate:
     def _narrow(self, optimizer: Optimizer) -> None:
         self.finish()
         self._has_graphs = self._graphs.any_captured()
-        buckets = self._buckets_of(optimizer)
+        buckets, whole = self._buckets_of(optimizer), self._whole.get(optimizer)
         optimizer.state, self._stepping = self.guard(optimizer).held, optimizer  # type: ignore[assignment]
         for bucket in buckets:
             if bucket not in self._weights:  # one at a time, or all the weights would exist twice
@@ -148,12 +166,19 @@ class ShardedUpdate:
             weights.open(may_move=not self._has_graphs)
             for param, piece in zip(params, owned[1] if owned else repeat(None), strict=False):
                 param.grad = piece
+            if whole:
+                shard = owned[0] if owned and self._reducer.grads.is_sharded else None
+                whole.open(bucket, weights.flat, self._open[-1][1], shard)
+        if whole:
+            whole.narrow_groups(optimizer)
 
     @torch.no_grad()
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         self._depth -= 1
         if self._depth > 0:
             return
+        if optimizer in self._whole:
+            self._whole[optimizer].give_back()
         updated = self.restore()[::-1]  # the order in which the next forward pass needs them
         for weights in updated:
             weights.share()
@@ -170,4 +195,7 @@ class ShardedUpdate:
             params = set(parameters_of(optimizer))
             buckets = [bucket for bucket in self._buckets if not params.isdisjoint(bucket.params)]
             self._targets[optimizer] = len(self._buckets), buckets
+            if (owners := self._buckets.owners_of(optimizer)) is not None:
+                comm, in_place = self._reducer.grads.comm_hook.comm, not self._options.compression
+                self._whole[optimizer] = WholeTensors(buckets, owners, comm, in_place)
         return self._targets[optimizer][1]
