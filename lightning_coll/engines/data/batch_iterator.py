@@ -1,168 +1,255 @@
-"""The training loaders, read side by side. All ranks get the same number of batches."""
+"""The training loaders of all ranks, as rounds of one batch for each rank."""
 
+import enum
 import hashlib
-import itertools
 import math
 import pickle
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from lightning_coll.comm.control import ControlChannel
 from lightning_coll.engines.data.attribute_tracker import Record
+from lightning_coll.engines.data.lending import Lending, Ranks, Repeating
 from lightning_coll.engines.data.order import Plan
+from lightning_coll.engines.data.own_batches import Batches, OwnBatches, States
+from lightning_coll.engines.data.parcel import copy_of
 from lightning_coll.engines.data.sharding import GlobalOrderSource
-from lightning_coll.engines.data.source import END, Source, State
+from lightning_coll.engines.data.source import END, Source
 from lightning_coll.errors import ConfigError
 from lightning_coll.process.logs import get_logger
 
 log = get_logger(__name__)
 
-States = list[State | None]
 _ENDLESS = 2**62
 
 
+class WhenDry(enum.Enum):
+    """What happens when a rank runs out of data before others. Each value says so to the user."""
+
+    STOP = "all ranks stop"
+    STOP_FOR_ITERATOR = "training_step takes a dataloader_iter, so all ranks stop"
+    BORROW = "ranks that run out take batches from the others"
+    REPEAT = "under local_sgd it stays on its rank, and ranks that run out idle until the epoch ends"
+
+    @property
+    def stops(self) -> bool:
+        return self in (WhenDry.STOP, WhenDry.STOP_FOR_ITERATOR)
+
+
 class EpochBatchIterator:
-    """Gives one list of batches at a time, between `open` and `end_epoch`.
+    """Gives this rank's batches of one round at a time, between `open` and `end_epoch`.
 
     ``mode`` is a ``CombinedLoader``'s, and ``limit`` is ``limit_train_batches``. ``said`` holds the lines logged so
-    far, so that none comes again with each epoch. Making it and opening it are collective.
+    far, so that none comes again with each epoch. Making it, opening it and reading it are collective.
     """
 
     def __init__(
-        self, sources: Sequence[Source], mode: str, limit: float, control: ControlChannel, said: set[str]
+        self,
+        sources: Sequence[Source],
+        mode: str,
+        limit: float,
+        control: ControlChannel,
+        said: set[str],
+        when_dry: WhenDry = WhenDry.STOP,
     ) -> None:
         self.sources = sources
         self.length: int | None = None
-        """Batches that each rank gets in this epoch, if known."""
+        """The epoch's rounds, if known."""
+        self.total: int | None = None
+        """The batches of all ranks in them that count."""
         self.read = 0
-        """Batches given so far in this epoch."""
+        """Rounds given so far in this epoch."""
         self.ended_early = False
-        """Whether this epoch's data has run out before its length."""
-        self._mode = mode
-        self._limit = limit
-        self._control = control
-        self._said = said
-        self._sure = False
+        """Whether the data has run out before its length. If it is uneven, that may be known with its last round."""
+        self.is_uneven = False
+        """Whether the ranks are known to have unequal numbers of batches in this epoch, and use them all."""
+        self.last_ranks: int | None = None
+        """Set it if only so many ranks need a batch in the last round. The others then get None for each loader."""
+        self._mode, self._limit, self._control, self._said, self._when_dry = mode, limit, control, said, when_dry
+        self._own = OwnBatches(sources, mode)
+        self._sure, self._unchecked = False, 0  # the rounds for which every rank is sure to have a batch
         self._window = 1
-        self._rounds: Generator[list[Any], None, None] | None = None
-        self._states: dict[int, States] = {}
-        self._resumes = False
+        self._own_most: float = math.inf
+        self._is_capped = self._is_spent = False
+        self._ahead: Batches | None = None
+        self._real: dict[int, Ranks] = {}
+        self._taken: dict[int, int] = {}  # this rank's own batches after so many rounds, once any rank has run out
+        self._repeating: Repeating | None = None
         self._most: int | None = None
         self._measure()
         self.planned: int | None = self.length
         """The length from which Lightning estimates the run's steps."""
         self._planned_before: int | None = None
 
-    @property
-    def stateful(self) -> bool:
-        return any(source.stateful for source in self.sources)
+    # From epoch to epoch
 
-    def resume_at(self, first: int, states: States, tracked: Sequence[Record | None], planned: int | None) -> None:
-        """Make the next epoch that is opened go on after ``first`` batches. The rest is as an earlier run had it."""
-        self.read, self._states, self._resumes, self._planned_before = first, {first: states}, True, planned
-        for source, record in zip(self.sources, tracked, strict=True):
-            source.load_tracked_state(record)
+    def resume_at(
+        self,
+        first: int,
+        states: States,
+        tracked: Sequence[Record | None],
+        planned: int | None,
+        place: Record | None = None,
+    ) -> None:
+        """Make the next epoch that is opened go on after ``first`` rounds. The rest is as an earlier run had it."""
+        self.read, self._planned_before, self._taken = first, planned, {}
+        if place is None:
+            return self._own.resume_at(first, states, tracked)
+        self._own.resume_from(place)
+        if place["is_uneven"]:
+            self._taken[first] = place["taken"]
 
     def open(self, plan: Plan, window: int, as_planned: bool = False) -> None:
         """Begin an epoch, at most ``as_planned`` long. Stateful loaders are asked for their state each ``window``."""
-        for source in self.sources:
-            source.prepare(plan, self.read if self._resumes else 0)
-        if self._resumes and self.planned != self._planned_before and any(s.was_repositioned for s in self.sources):
+        resumes = self._own.resumes
+        self._own.prepare(plan)
+        if resumes and self.planned != self._planned_before and any(s.was_repositioned for s in self.sources):
             self.planned = self._planned_before and max(self._planned_before, self._own_length())
-        self._most, self.ended_early = self.planned if as_planned else None, False
+        if not resumes:
+            self.read, self._taken = 0, {}
+        self._most, self._window = self.planned if as_planned else None, window
+        self.ended_early, self._is_spent, self._ahead, self._real = False, False, None, {}
         if self._measure() and plan.world > 1:
             for source in filter(_is_undecided, self.sources):
                 source.same_on_all_ranks = self._same_on_all_ranks
-        if not self._resumes:
-            self.read, self._states = 0, {}
-        states = self._states.get(self.read) or [None] * len(self.sources)
-        self._window, self._resumes = window, False
-        self._rounds = self._combine(self.read, states)
-
-    def __next__(self) -> list[Any]:
-        if self._rounds is None or (self.length is not None and self.read >= self.length):
-            raise StopIteration
-        if self.read % self._window == 0:
-            self._keep_states()
-        batches = next(self._rounds, None)
-        if self._sure and batches is None:  # only a subclass can end early here, and the steps do not pay for that
-            self._control.all_max(
-                "the end of a training loader that gave fewer batches than its sampler holds (a DataLoader subclass "
-                "that drops more batches on some ranks than on others must override __len__)"
-            )
-        if (not self._sure and self._any_rank_is_dry(batches is None)) or batches is None:
-            self.ended_early = self.length is not None
-            raise StopIteration
-        self.read += 1
-        return batches
+        if self._taken:
+            self.is_uneven, self._sure, self._unchecked = not self._when_dry.stops, False, 0
+        may_idle = self._when_dry is WhenDry.REPEAT and plan.world > 1 and (self.is_uneven or not self._sure)
+        self._repeating = Repeating(self._control, plan.rank) if may_idle else None
+        self._own.open(self._own_most, self._sure)
 
     def end_epoch(self, whole: bool) -> None:
         """Let go of the loaders' iterators. Unless the epoch is ``whole``, a checkpoint may yet point into it."""
-        if self._rounds is None:
+        if not self._own.is_open:
             return
-        for source in self.sources:
-            source.end_epoch(whole)
+        self._own.end_epoch(whole)
         if whole:
-            self.read, self._states = 0, {}
+            self.read, self._taken = 0, {}
             for source in self.sources:
                 if isinstance(source, GlobalOrderSource):
                     source.shift = 0
-        self._keep_states()
-        self._rounds.close()
-        self._rounds = None
 
     def close(self) -> None:
         self.end_epoch(whole=False)
+        self._ahead = None
+        if self._repeating is not None:
+            self._repeating.forget()
         for source in self.sources:
             source.close()
 
+    # Reading
+
+    def __next__(self) -> Batches:
+        if not self._own.is_open or (self.length is not None and self.read >= self.length):
+            raise StopIteration
+        batches, self._ahead = self._ahead or self._deal(), None
+        if batches is None:
+            self.ended_early = self.length is not None
+            raise StopIteration
+        self.read += 1
+        if self.is_uneven and not self._sure and self.read < (self.length or 0):
+            # A last batch must be known as such, or its window makes no step. Within a window the weights hold still,
+            # so that reading ahead does not harm data that is made from them.
+            if self.read % self._window:
+                batches, self._ahead = copy_of(batches), self._deal()
+            self.ended_early = self._is_spent and self._ahead is None
+        return batches
+
+    def real_ranks(self, number: int) -> Ranks | None:
+        """The ranks whose batch counts in this round of the epoch, or None if all do. The others have stand-ins.
+
+        Where batches move, only the last round can be short, and its batches count on the first ranks.
+        """
+        return self._real.get(number)
+
+    def _deal(self) -> Batches | None:
+        if self._is_spent:
+            return None
+        own, number = self._own, self.read
+        last = own.catch_up() if own.behind else None
+        if number % self._window == 0:
+            own.keep_states()
+        if self.last_ranks and number + 1 == self.length and not self._sure and (part := self._deal_part()):
+            return part
+        batches = own.take()
+        if self._repeating is not None and (last := batches or last):
+            self._repeating.remember(last)
+        if number < self._unchecked:
+            if batches is None:  # only a subclass can end early here, and the steps do not pay for that
+                self._control.all_max(
+                    "the end of a training loader that gave fewer batches than its sampler holds (a DataLoader "
+                    "subclass that drops more batches on some ranks than on others must override __len__)"
+                )
+            return batches
+        some_dry, some_not = self._control.all_max("the next training batch", [batches is None, batches is not None])
+        if some_dry and some_not and self._when_dry.stops:
+            self._report_stop(batches is None)
+            batches = None
+        elif some_dry and some_not:
+            batches = self._fill(batches, number)
+        if some_dry or self._taken:
+            self._taken[number + 1] = own.taken
+        self._is_spent |= batches is None
+        return batches
+
+    def _deal_part(self) -> Batches | None:
+        """A stream that goes on in the next epoch would lose what is read for nothing. None if a rank has run out."""
+        is_needed = self.sources[0].plan.rank < (self.last_ranks or 0)
+        if self._control.all_max("the last training batch", [is_needed and not self._own.has(1)])[0]:
+            return None
+        return self._own.take() if is_needed else [None] * len(self.sources)
+
+    def _fill(self, batches: Batches | None, number: int) -> Batches:
+        plan, self.is_uneven = self.sources[0].plan, True
+        self.say(f"The training data is uneven: {self._when_dry.value}.", warn=False)
+        if self._repeating is not None:
+            batches, real = self._repeating.fill(batches)
+        else:
+            # What is read and not used at the limit would be lost to a loader that goes on from there next epoch.
+            may_read_ahead = not (self._is_capped and number + 1 == self.length)
+            batches, real = Lending(self._own, self._control, plan.rank).fill(batches, number, may_read_ahead)
+            self._is_spent = len(real) < plan.world
+        if len(real) < plan.world:
+            before = self._real.get(number - 1)
+            self._real[number] = before if before is not None and before == real else real
+        return batches
+
+    # For checkpoints. Each takes a count of rounds, or None for the next epoch.
+
     def states(self, taken: int | None) -> States:
-        """The sources' states after ``taken`` batches, or with None the latest; None for each that is not known."""
-        if self._rounds is not None and (taken is None or (taken == self.read and taken not in self._states)):
-            return self._states_now()
-        return self._states.get(self.read if taken is None else taken) or [None] * len(self.sources)
+        """The sources' states; None for each that is not known."""
+        return self._own.states(self._own_count(taken))
 
     def tracked_states(self, taken: int | None) -> list[Record | None]:
-        """What else a run needs to go on after ``taken`` batches, or with None in the next epoch."""
-        return [source.tracked_state(taken) for source in self.sources]
+        return self._own.tracked_states(self._own_count(taken))
+
+    def place(self, taken: int | None) -> Record | None:
+        """Where this rank goes on in its own data, if that takes more than the count of rounds and the `states`."""
+        if taken is None or (taken not in self._taken and self._repeating is None):
+            return None
+        return self._own.place(self._taken.get(taken, taken)) | {"is_uneven": taken in self._taken}
 
     def forget_before(self, taken: int) -> None:
-        """No checkpoint will point at an earlier batch."""
-        for source in self.sources:
-            source.forget_before(taken)
-        for count in [count for count in self._states if count < taken]:
-            del self._states[count]
+        """No checkpoint will point at an earlier round."""
+        may_run_dry = not self._when_dry.stops and (self.is_uneven or not self._sure)
+        self._own.forget_before(self._own.way_back(self._taken.get(taken, taken)) if may_run_dry else taken)
+        for count in [count for count in self._taken if count < taken]:
+            del self._taken[count]
 
-    def _keep_states(self) -> None:
-        if self.read not in self._states and self.stateful:
-            self._states[self.read] = self._states_now()
+    def _own_count(self, taken: int | None) -> int | None:
+        return self._own.way_back(self._taken[taken]) if taken in self._taken else taken
 
-    def _states_now(self) -> States:
-        return [source.state() if source.stateful else None for source in self.sources]
-
-    def _combine(self, first: int, states: States) -> Generator[list[Any], None, None]:
-        lengths = [source.length() or 0 if source.length_is_sure else math.inf for source in self.sources]
-        cycling = self._mode == "max_size_cycle" and len(lengths) > 1
-        readers = [
-            source.read(first, cycling and (length < max(lengths) or length == math.inf), state)
-            for source, length, state in zip(self.sources, lengths, states, strict=True)
-        ]
-        for done in itertools.count(first):
-            batches = [next(reader, END) for reader in readers]
-            if (all if self._mode == "max_size" else any)(batch is END for batch in batches):
-                return
-            if cycling and not self._sure and all(source.is_spent(done) for source in self.sources):
-                return
-            yield [None if batch is END else batch for batch in batches]
+    # Agreeing
 
     def _measure(self) -> bool:
         """Agree on the length. Return whether the same sources are undecided on all ranks."""
-        own = min(self._own_length(), self._most or _ENDLESS)
+        cap = min(self._limit if isinstance(self._limit, int) else _ENDLESS, self._most or _ENDLESS)
+        own = min(self._own_length(), cap)
         kinds = hash(tuple(map(_is_undecided, self.sources))) % 2**61
         unsure = not all(source.length_is_sure for source in self.sources)
-        unsure |= self._mode == "max_size_cycle" and 0 in map(self._limited, self.sources)
+        unsure |= self._mode == "max_size_cycle" and 0 in map(self._share_of, self.sources)
         mark = (
             sum(source.order.fingerprint() for source in self.sources if isinstance(source, GlobalOrderSource)) % 2**61
         )
@@ -170,16 +257,18 @@ class EpochBatchIterator:
         most, negated_least, any_unsure, highest_mark, negated_lowest_mark, *agreed_kinds = maxima
         if highest_mark != -negated_lowest_mark:
             self._report_unlike_orders()
-        least = -negated_least
-        self.length, self._sure = None if least == _ENDLESS else least, not any_unsure
-        if most != least:
-            everyone = self._control.gather("the training data's lengths", own)
-            extra = {rank: "the rest" if n == _ENDLESS else n - least for rank, n in enumerate(everyone) if n > least}
-            dropped = _listed([f"{count} on rank {rank}" for rank, count in extra.items()])
-            self.say(
-                f"The training data is uneven: all ranks stop after {least} batches, as rank {everyone.index(least)} "
-                f"has no more. Batches dropped from the epoch: {dropped}."
-            )
+        length = least = -negated_least
+        total, self._own_most, self.is_uneven = least * len(self._control.ranks), math.inf, False
+        if most != least and self._when_dry.stops:
+            self._report_dropped(own, least)
+        elif most != least:
+            lengths, caps = zip(*self._control.gather("the training data's lengths", (self._whole(), cap)), strict=True)
+            if (cap := min(caps)) > least < max(lengths):
+                length, total = _rounds_for(lengths, cap, self._when_dry)
+                self._own_most, self.is_uneven = self._whole(), True
+        self.length, self.total = (None, None) if length == _ENDLESS else (length, total)
+        self._sure, self._is_capped = not any_unsure, length == cap
+        self._unchecked = least if self._sure else 0
         if self.sources[0].plan.whole_steps:
             self._report_cut()
         if any(isinstance(s, GlobalOrderSource) and s.overrun and s.length() == self.length for s in self.sources):
@@ -197,14 +286,37 @@ class EpochBatchIterator:
         return not unknown and highest == -negated_lowest
 
     def _own_length(self) -> int:
-        return (min if self._mode == "min_size" else max)(map(self._limited, self.sources))
+        return min(self._whole(), self._limit) if isinstance(self._limit, int) else self._whole()
 
-    def _limited(self, source: Source) -> int:
+    def _whole(self) -> int:
+        """This rank's batches. A limit that is a fraction applies to them, and one that is a count to the rounds."""
+        return (min if self._mode == "min_size" else max)(map(self._share_of, self.sources))
+
+    def _share_of(self, source: Source) -> int:
         length, plan = source.length(), source.plan
-        if isinstance(self._limit, int):
-            return self._limit if length is None else min(length, self._limit)
-        unit = plan.whole_steps // plan.world if plan.whole_steps else 1
-        return _ENDLESS if length is None else int(length // unit * self._limit) * unit
+        if length is None or isinstance(self._limit, int):
+            return _ENDLESS if length is None else length
+        unit = plan.whole_steps // plan.world if plan.whole_steps and not plan.step else 1
+        return int(length // unit * self._limit) * unit
+
+    # Reporting
+
+    def _report_dropped(self, own: int, least: int) -> None:
+        everyone = self._control.gather("the training data's lengths", own)
+        extra = {rank: "the rest" if n == _ENDLESS else n - least for rank, n in enumerate(everyone) if n > least}
+        dropped = _listed([f"{count} on rank {rank}" for rank, count in extra.items()])
+        self.say(
+            f"The training data is uneven: {self._when_dry.value} after {least} batches, as rank "
+            f"{everyone.index(least)} has no more. Batches dropped from the epoch: {dropped}."
+        )
+
+    def _report_stop(self, dry: bool) -> None:
+        everyone = self._control.gather("the ranks without training data", dry)
+        others = [f"rank {rank}" for rank, is_dry in enumerate(everyone) if not is_dry]
+        self.say(
+            f"The training data is uneven: {self._when_dry.value} after {self.read} batches, as rank "
+            f"{everyone.index(True)} has no more. The rest of the epoch's data is dropped on {_listed(others)}."
+        )
 
     def _report_unlike_orders(self) -> None:
         problem = (
@@ -229,22 +341,19 @@ class EpochBatchIterator:
         if self.length == source.length() and (cut := source.order.describe_cut(source.plan)):
             self.say(f"Each epoch is cut to whole steps of {size} micro-batches, which drops {cut}.", warn=False)
 
-    def _any_rank_is_dry(self, dry: bool) -> bool:
-        some_dry, some_not = self._control.all_max("the next training batch", [dry, not dry])
-        if some_dry and some_not:
-            everyone = self._control.gather("the ranks without training data", dry)
-            others = [f"rank {rank}" for rank, is_dry in enumerate(everyone) if not is_dry]
-            self.say(
-                f"The training data is uneven: all ranks stop after {self.read} batches, as rank "
-                f"{everyone.index(True)} has no more. The rest of the epoch's data is dropped on {_listed(others)}."
-            )
-        return bool(some_dry)
-
     def say(self, line: str, warn: bool = True) -> None:
         """Log ``line`` on rank 0, once in a fit."""
         if line not in self._said and self.sources[0].plan.rank == 0:
             self._said.add(line)
             (log.warning if warn else log.info)("%s", line)
+
+
+def _rounds_for(lengths: Sequence[int], cap: int, when_dry: WhenDry) -> tuple[int, int]:
+    """The rounds that use up ranks' data of these ``lengths``, at most ``cap``, and the batches in them."""
+    if when_dry is WhenDry.REPEAT:
+        return min(max(lengths), cap), sum(min(length, cap) for length in lengths)
+    rounds = cap if _ENDLESS in lengths else min(-(-sum(lengths) // len(lengths)), cap)
+    return rounds, min(sum(lengths), rounds * len(lengths))
 
 
 def _is_undecided(source: Source) -> bool:

@@ -48,6 +48,8 @@ class Source:
         """Collective, and set only if all ranks will call it."""
         self.was_repositioned = False
         """Whether the user's code had moved it on a resume, so that its length may have been that of the rest."""
+        self.is_behind = False
+        """Set on a resume if that run had read more than the first batch that this one reads, until `settle`."""
         self._suffix = f" {number}" if number else ""
         self._born = plan.epoch
         self._done = 0
@@ -233,9 +235,8 @@ class Source:
                 self._done += 1
                 self._calls += not self.seeks
                 if self._done > first:
-                    if self._unsettled is not None and self._tracker is not None:
-                        self._tracker.settle(self._unsettled)
-                        self._unsettled = None
+                    if self._unsettled is not None and not self.is_behind:
+                        self.settle()
                     yield batch
                 else:
                     note_progress()
@@ -244,6 +245,12 @@ class Source:
                 self._calls += not self.seeks
                 return
             try_again, self._lap = False, self._done
+
+    def settle(self) -> None:
+        """It has been read as far as the run that is being resumed had read it."""
+        if self._unsettled is not None and self._tracker is not None:
+            self._tracker.settle(self._unsettled)
+        self._unsettled, self.is_behind = None, False
 
     def _announce_skip(self, count: int) -> None:
         if count > 0:

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from lightning_coll.engines.data.attribute_tracker import Record
-from lightning_coll.engines.data.batch_iterator import EpochBatchIterator, States
+from lightning_coll.engines.data.batch_iterator import EpochBatchIterator
+from lightning_coll.engines.data.own_batches import States
 from lightning_coll.engines.data.sharding import GlobalOrderSource
 from lightning_coll.engines.data.source import Source
 from lightning_coll.engines.resume.position import WITHIN, Position
@@ -18,7 +19,10 @@ def entries(batches: EpochBatchIterator | None, at: Position) -> tuple[Record, R
     by_batch, taken = [source.by_batch for source in batches.sources], at.taken if at.has_batches_left else None
     step = batches.sources[0].plan.step
     common = {"shares": _shares(batches.sources), "by_batch": by_batch, "planned": batches.planned, "step": step}
-    return common, {"loaders": batches.states(taken), "memories": batches.tracked_states(taken)}
+    own: Record = {"loaders": batches.states(taken), "memories": batches.tracked_states(taken)}
+    if (place := batches.place(taken)) is not None:
+        own["place"] = place
+    return common | {"ended_early": batches.ended_early}, own
 
 
 def seek(batches: EpochBatchIterator, at: Position, record: Record, window: int, same_loaders: bool) -> Position:
@@ -43,7 +47,10 @@ def seek(batches: EpochBatchIterator, at: Position, record: Record, window: int,
         source.by_batch = by_batch if same_loaders else None
     first = 0 if at.stage == WITHIN and at.last else at.taken
     planned = record.get("planned") if world == old_world else None
-    batches.resume_at(first, states, _own_tracked_states(batches.sources, record, same_loaders), planned)
+    tracked = _own_tracked_states(batches.sources, record, same_loaders)
+    place = _own_place(batches.sources, record, first) if same_loaders else None
+    batches.resume_at(first, states, tracked, planned, place)
+    batches.ended_early = at.stage == WITHIN and at.last and world == old_world and record.get("ended_early", False)
     return at
 
 
@@ -102,6 +109,14 @@ def _own_states(batches: EpochBatchIterator, record: Record, same_loaders: bool)
         )
     pulled = [state and state["pulled"] * record["world"] // plan.world for state in saved[0]]
     return [None if count is None else {"loader": None, "pulled": count, "lap": 0} for count in pulled]
+
+
+def _own_place(sources: Sequence[Source], record: Record, first: int) -> Record | None:
+    """With uneven data, the count of rounds does not tell where a rank stands in its own."""
+    plan, ranks = sources[0].plan, record["ranks"]
+    place = ranks[plan.rank].get("place") if len(ranks) == record["world"] == plan.world else None
+    fits = place and len(place["loaders"]) == len(sources) and (place["is_uneven"] or place["taken"] == first)
+    return place if fits else None
 
 
 def _own_tracked_states(sources: Sequence[Source], record: Record, same_loaders: bool) -> list[Record | None]:

@@ -30,6 +30,7 @@ from lightning_coll.strategy.metrics.evaluation import Evaluation
 from lightning_coll.strategy.metrics.logged_values import LoggedValues
 from lightning_coll.strategy.metrics.monitors import Monitors
 from lightning_coll.strategy.metrics.should_stop import ShouldStop
+from lightning_coll.strategy.metrics.stand_ins import REPEAT, StandIns
 from lightning_coll.strategy.metrics.step_plan import Point, StepPlan
 
 log = get_logger(__name__)
@@ -48,9 +49,9 @@ class MetricsAdapter(Adapter):
     _has_logger = False
     _points_passed = 0
 
-    def __init__(self, context: RunContext, evaluation: Evaluation) -> None:
+    def __init__(self, context: RunContext, evaluation: Evaluation, is_stand_in: Callable[[], bool] = bool) -> None:
         super().__init__(context)
-        self._evaluation = evaluation
+        self._evaluation, self._is_stand_in = evaluation, is_stand_in
         self._lone_readers: set[str] = set()
         self._reset()
 
@@ -59,6 +60,7 @@ class MetricsAdapter(Adapter):
         self._monitors, self._stop = Monitors(self.context, self._group), ShouldStop(self.context)
         self._barrier: TrainingBarrier | None = None
         self._plan = StepPlan(list)
+        self._stand_ins: StandIns | None = None
 
     def _group(self) -> Group:
         """On the world's channel, values would queue behind the weights, and hold up the next forward pass."""
@@ -118,6 +120,8 @@ class MetricsAdapter(Adapter):
             (name,) = control.all_max("the start of fit", [propose_barrier_id()])
             self._points_passed = 0
             self._barrier = TrainingBarrier(control, name, lambda: fit_loop.total_batch_idx + self._points_passed)
+        if self.context.world_size > 1:
+            self._stand_ins = self._stand_ins or StandIns(self.context, self._is_stand_in)
         self._monitors.before_fit()
         self._stop.agree()
 
@@ -130,7 +134,13 @@ class MetricsAdapter(Adapter):
         if self.trainer.state.fn == TrainerFn.FITTING:
             self._stop.agree()
 
+    def on_exception(self, exception: BaseException) -> None:
+        if self._stand_ins is not None:
+            self._stand_ins.end()
+
     def teardown(self) -> None:
+        if self._stand_ins is not None:
+            self._stand_ins.end()
         self._plan.rider.leave()
         for closable in filter(None, (self._barrier, self._monitors, *self._values.values())):
             closable.close()
@@ -144,7 +154,12 @@ class MetricsAdapter(Adapter):
 
     @torch.compiler.disable
     def _log(self, results: Any, proceed: Callable[..., None], fx: str, name: str, value: Any, **options: Any) -> None:
-        has_step = self._values[id(results)].log(proceed, self._evaluation.batch, fx, name, value, options)
+        values, stand_ins = self._values[id(results)], self._stand_ins
+        if stand_ins is not None and stand_ins.is_active and results.training:
+            with stand_ins.step_value_kept(results, f"{fx}.{name}"):
+                has_step = values.log(proceed, REPEAT, fx, name, value, options)
+        else:
+            has_step = values.log(proceed, self._evaluation.batch, fx, name, value, options)
         if not (has_step and results.training):
             return
         if fx == "on_train_batch_end":
