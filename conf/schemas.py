@@ -127,6 +127,17 @@ class CommStatsConf(Built):
 
 
 @dataclass
+class ShardedEMAConf(Built):
+    _target_: str = f"{_COLL}.callbacks.ShardedEMA"
+    device: Any = None
+    use_buffers: bool = True
+    decay: float = 0.999
+    update_every_n_steps: Number = 1
+    update_starting_at_step: OptionalNumber = None
+    update_starting_at_epoch: OptionalNumber = None
+
+
+@dataclass
 class TrainerConf(Built):
     """Without ``strategy`` and ``callbacks``, which are groups of their own."""
 
@@ -179,6 +190,7 @@ SCHEMAS = {
     "coll_replica_check": ReplicaCheckConf,
     "coll_non_finite_guard": NonFiniteGuardConf,
     "coll_comm_stats": CommStatsConf,
+    "coll_sharded_ema": ShardedEMAConf,
     "coll_trainer": TrainerConf,
 }
 
