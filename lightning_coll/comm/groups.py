@@ -4,7 +4,7 @@ import operator
 import os
 import socket
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -166,6 +166,23 @@ class GroupManager:
                 data.set_timeout(timeout_of(world.control.process_group))
             self._sides[name] = Group(name, world.ranks, Channels(Communicator(data), world.control), world.device)
         return self._sides[name]
+
+    def open_spare(self) -> dist.ProcessGroup:
+        """A new gloo group of all ranks. They meet in the store, so it does not matter if the others are broken."""
+        return self._new_group(self.world.ranks, "gloo")
+
+    @contextmanager
+    def replaced_by(self, spare: dist.ProcessGroup) -> Iterator[None]:
+        """In this block ``spare`` is the world, also to ``torch.distributed``."""
+        kept, default, ranks = vars(self).copy(), dist.group.WORLD, self.world.ranks
+        world = Group("world", ranks, Channels(Communicator(spare), ControlChannel(ranks, spare)), torch.device("cpu"))
+        self._groups, self._sides, self.repair = {**self._groups, "world": world}, {}, None
+        self._default = dist.group.WORLD = spare
+        try:
+            yield
+        finally:
+            dist.group.WORLD = default
+            vars(self).update(kept)
 
     def every_group(self) -> list[Group]:
         """The built-in groups, the created ones and the side channels."""
