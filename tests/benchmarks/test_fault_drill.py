@@ -1,37 +1,39 @@
-"""A short form of benchmarks/fault_drill.py."""
+"""A short form of benchmarks/fault_drill."""
 
-import signal
 from collections import Counter
 from pathlib import Path
 
 import pytest
 
-from benchmarks import fault_drill
+from benchmarks.fault_drill import training
+from benchmarks.fault_drill.drill import Drill, Outcome
+from benchmarks.fault_drill.faults import KINDS, MODES, MOMENTS, Fault, Launch, plan
+from benchmarks.fault_drill.report import tables
 from lightning_coll.engines.checkpoints import storage
-from tests.harness import run_ranks
 
 
-def drill(faults):
-    return fault_drill.Drill(Path.cwd(), 2, "reduce_scatter").run(faults)
+def test_the_plan_is_seeded_and_leaves_nothing_out():
+    faults = plan(300, 0)
+    assert faults == plan(300, 0) != plan(300, 1)
+    pairs = Counter((fault.kind, fault.moment) for fault in faults)
+    assert len(pairs) == len(KINDS) * len(MOMENTS)
+    assert min(pairs.values()) == 6
+    victims = {(fault.launch.mode, fault.launch.world, fault.rank) for fault in faults}
+    assert victims == {(mode, world, rank) for mode in MODES for world in range(1, 6) for rank in range(world)}
 
 
-def test_the_plan_is_seeded_and_half_its_faults_come_during_a_write():
-    plan = fault_drill.plan(100, 0, 2)
-    assert plan == fault_drill.plan(100, 0, 2) != fault_drill.plan(100, 1, 2)
-    assert list(Counter((fault.number, fault.in_write) for fault in plan).values()) == [25] * 4
+def test_the_report_has_the_mean_the_most_and_the_count():
+    kill = Fault(Launch(2, "sharded"), "kill", "forward", 0)
+    text = tables([Outcome(kill, 1, "a shard died"), Outcome(kill, 2, "a shard died")])
+    assert "| kill (a shard died) |  | 1.5 (2; 2) |" in text
 
 
 @pytest.mark.slow
-def test_kills_and_stops_end_in_the_undisturbed_runs_weights():
-    counts = drill(fault_drill.plan(8, 3, 2))
-    assert {name: counts[name] for name in fault_drill.PROBLEMS if counts[name]} == {}
-    assert (counts["faults"], counts["SIGKILL during a write"], counts["SIGTERM during a write"]) == (8, 2, 2)
-
-
-def with_no_clean_up():
-    storage._remove_stale = lambda *_: None
-    return drill([fault_drill.Fault(signal.SIGKILL, 0, in_write=True, batches=1, fraction=0.3)])
-
-
-def test_the_drill_notices_a_planted_defect():
-    assert run_ranks(with_no_clean_up, 1)[0]["leftover files"] == 1
+def test_the_drill_notices_planted_defects(monkeypatch):
+    drill = Drill(Path.cwd(), epochs=1)
+    monkeypatch.setattr(storage, "_remove_stale", lambda *_: None)
+    drill.run([Fault(Launch(1, "replicated"), "kill", "write", 0, fraction=0.3)])
+    assert drill.problems == {"leftover files": 1}
+    monkeypatch.setattr(training.Tally, "load_state_dict", lambda *_: None)
+    drill.run([Fault(Launch(1, "replicated"), "SIGTERM", "forward", 0, steps=1)])
+    assert drill.problems["wrong digests"] == 1

@@ -29,7 +29,7 @@ def only_message(outcome):
         ("strategy.bucket_mb=big", ["strategy.bucket_mb", "'big'"]),
         ("strategy.compression=bf61", ["Did you mean 'bf16'?", "'powersgd'"]),
         ("strategy.sync_every=4", ["has no effect", "local_sgd"]),
-        ("strategy=invariant trainer.devices=3", ["micro_batches_per_step", "1, 2, 4"]),
+        ("strategy=invariant trainer.devices=9", ["micro_batches_per_step", "at most 8 ranks"]),
         ("trainer.precision=bf16-mixd", ["trainer.precision", "Did you mean 'bf16-mixed'?"]),
         ("trainer.accumulate_grad_batches=0", ["trainer.accumulate_grad_batches=0"]),
         ("model.heads=5", ["heads=5 must divide width=96"]),

@@ -87,7 +87,7 @@ def test_what_cannot_hold_is_refused_with_a_way_out():
         sharded = DataLoader(Samples(16), sampler=DistributedSampler(range(16), 2, 0))
         plain = {"micro_batches_per_step": 4}
         cases = [
-            (Model(), {"micro_batches_per_step": 9}, {}, "world sizes: 1, 3, 9;"),
+            (Model(), {"micro_batches_per_step": 1}, {}, "too few for 2 ranks.*at most 1"),
             (Model(), plain, {"accumulate_grad_batches": 3}, "accumulation of 2.*Remove"),
             (Model(), plain, {"callbacks": [pl.callbacks.GradientAccumulationScheduler({0: 2})]}, "Remove one"),
             (manual, plain, {}, "manual optimization"),

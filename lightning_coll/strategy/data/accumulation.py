@@ -29,9 +29,6 @@ def set_accumulation(trainer: Trainer, size: int) -> None:
             f"{option} is too few for {world} ranks: a micro-batch is never split, so {world - size} of them would "
             f"have no work in any step. Use at most {size} ranks, or raise it to {world} and lower the batch size."
         )
-    if size % world:
-        divisors = ", ".join(str(count) for count in range(1, size + 1) if size % count == 0)
-        raise ConfigError(f"{option} needs one of these world sizes: {divisors};")
     if size % world and _takes_iterator(trainer):
         raise ConfigError(
             f"{option} leaves some of {world} ranks idle in a step's last round, which cannot be arranged while "

@@ -1,8 +1,8 @@
 """Sample order and accumulation while training."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
@@ -25,9 +25,18 @@ from lightning_coll.strategy.data.training_loop import EpochLength, ResumableCom
 from lightning_coll.strategy.loop_events import Order
 
 
+class BatchWeigher(Protocol):
+    """Decides what the present batch adds to the gradient."""
+
+    def stand_in(self) -> None: ...
+    def average_over(self, count: int) -> None: ...
+    def add_in_order(self, ranks: Sequence[int]) -> None: ...
+
+
 class DataAdapter(Adapter):
-    def __init__(self, context: RunContext) -> None:
+    def __init__(self, context: RunContext, weigher: BatchWeigher = None) -> None:  # type: ignore[assignment]
         super().__init__(context)
+        self._weigher = weigher
         self.streams = RandomStreams(context)
         self.batches: EpochBatchIterator | None = None
         self._steps: StepRounds | None = None
@@ -114,6 +123,10 @@ class DataAdapter(Adapter):
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self.streams.begin("step")
+        if (now := self.round).ranks is not None:
+            self._weigher.add_in_order(now.ranks)
+            if now.is_stand_in:
+                self._weigher.stand_in()
 
     @override
     def teardown(self) -> None:
