@@ -11,10 +11,11 @@ import torch
 
 from lightning_coll.comm.control import ControlChannel
 from lightning_coll.engines.data.attribute_tracker import Record
-from lightning_coll.engines.data.lending import Lending, Ranks, Repeating
+from lightning_coll.engines.data.lending import Lending, Repeating
 from lightning_coll.engines.data.order import Plan
 from lightning_coll.engines.data.own_batches import Batches, OwnBatches, States
 from lightning_coll.engines.data.parcel import copy_of
+from lightning_coll.engines.data.rounds import FULL, Round
 from lightning_coll.engines.data.sharding import GlobalOrderSource
 from lightning_coll.engines.data.source import END, Source
 from lightning_coll.errors import ConfigError
@@ -58,7 +59,7 @@ class EpochBatchIterator:
         self.length: int | None = None
         """The epoch's rounds, if known."""
         self.total: int | None = None
-        """The batches of all ranks in them that count."""
+        """The batches of all ranks in them, without the stand-ins of a short last round."""
         self.read = 0
         """Rounds given so far in this epoch."""
         self.ended_early = False
@@ -74,7 +75,7 @@ class EpochBatchIterator:
         self._own_most: float = math.inf
         self._is_capped = self._is_spent = False
         self._ahead: Batches | None = None
-        self._real: dict[int, Ranks] = {}
+        self._short: dict[int, Round] = {}
         self._taken: dict[int, int] = {}  # this rank's own batches after so many rounds, once any rank has run out
         self._repeating: Repeating | None = None
         self._most: int | None = None
@@ -110,7 +111,7 @@ class EpochBatchIterator:
         if not resumes:
             self.read, self._taken = 0, {}
         self._most, self._window = self.planned if as_planned else None, window
-        self.ended_early, self._is_spent, self._ahead, self._real = False, False, None, {}
+        self.ended_early, self._is_spent, self._ahead, self._short = False, False, None, {}
         if self._measure() and plan.world > 1:
             for source in filter(_is_undecided, self.sources):
                 source.same_on_all_ranks = self._same_on_all_ranks
@@ -157,12 +158,9 @@ class EpochBatchIterator:
             self.ended_early = self._is_spent and self._ahead is None
         return batches
 
-    def real_ranks(self, number: int) -> Ranks | None:
-        """The ranks whose batch counts in this round of the epoch, or None if all do. The others have stand-ins.
-
-        Where batches move, only the last round can be short, and its batches count on the first ranks.
-        """
-        return self._real.get(number)
+    def round(self, number: int) -> Round:
+        """One of the latest. Where batches move, only the last can be short, and its batches are on the first ranks."""
+        return self._short.get(number, FULL)
 
     def _deal(self) -> Batches | None:
         if self._is_spent:
@@ -210,10 +208,11 @@ class EpochBatchIterator:
             # What is read and not used at the limit would be lost to a loader that goes on from there next epoch.
             may_read_ahead = not (self._is_capped and number + 1 == self.length)
             batches, real = Lending(self._own, self._control, plan.rank).fill(batches, number, may_read_ahead)
-            self._is_spent = len(real) < plan.world
+            if len(real) < plan.world:
+                self._is_spent, self.total = True, number * plan.world + len(real)
         if len(real) < plan.world:
-            before = self._real.get(number - 1)
-            self._real[number] = before if before is not None and before == real else real
+            self._short[number] = Round(real, plan.rank not in real)
+            self._short.pop(number - 3, None)  # at most one is read ahead here, and one by Lightning
         return batches
 
     # For checkpoints. Each takes a count of rounds, or None for the next epoch.
@@ -349,9 +348,9 @@ class EpochBatchIterator:
 
 
 def _rounds_for(lengths: Sequence[int], cap: int, when_dry: WhenDry) -> tuple[int, int]:
-    """The rounds that use up ranks' data of these ``lengths``, at most ``cap``, and the batches in them."""
+    """The rounds that use up ranks' data of these ``lengths``, at most ``cap``, and their total."""
     if when_dry is WhenDry.REPEAT:
-        return min(max(lengths), cap), sum(min(length, cap) for length in lengths)
+        return (rounds := min(max(lengths), cap)), rounds * len(lengths)
     rounds = cap if _ENDLESS in lengths else min(-(-sum(lengths) // len(lengths)), cap)
     return rounds, min(sum(lengths), rounds * len(lengths))
 
