@@ -1,6 +1,6 @@
 """What a micro-batch counts for in its optimizer step, where that is not an equal share."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from lightning_coll.engines.parallel.autograd import accumulators
 from lightning_coll.engines.parallel.data_parallel import DataParallel
-from lightning_coll.engines.parallel.other_collectives import communicating_nodes
+from lightning_coll.engines.parallel.other_collectives import last_own_nodes
 from lightning_coll.engines.parallel.placeholder import Placeholder
 from lightning_coll.engines.parallel.replicas import trained_parameters
 
@@ -35,7 +35,7 @@ class BatchWeights:
         """Set before a batch that is to have weight zero."""
         self.count: int | None = None
         """Set on all ranks before the last batch of a short step: its batches, over the ranks that average together."""
-        self._opens_window = self._is_rescaled = self._in_backward = False
+        self._opens_window = self._is_weighed = self._in_backward = False
         self._rounds, self._batches = 1, 1.0
         self._factor: Factor = 1.0
         """On the present batch's loss."""
@@ -43,7 +43,7 @@ class BatchWeights:
     @contextmanager
     def batch(self, opens_window: bool, rounds: int, batches: float) -> Iterator[None]:
         """Encloses a batch's work. A full step has ``rounds`` batches on each rank, and is a mean over ``batches``."""
-        self._opens_window, self._rounds, self._batches, self._is_rescaled = opens_window, rounds, batches, False
+        self._opens_window, self._rounds, self._batches, self._is_weighed = opens_window, rounds, batches, False
         self._factor = 0.0 if self.is_stand_in else 1.0
         try:
             with ExitStack() as hooks:
@@ -61,8 +61,8 @@ class BatchWeights:
         if correction == 1 or parallel.options.invariant:
             return
         self._factor = 0.0 if self.is_stand_in else correction
-        if not (self._opens_window or self._is_rescaled):  # an optimizer may evaluate its closure again
-            self._is_rescaled = True
+        if not (self._opens_window or self._is_weighed):  # an optimizer may evaluate its closure again
+            self._is_weighed = True
             self._scale_gradients(correction)
 
     def backward(self, loss: Tensor, run: Backward) -> None:
@@ -115,7 +115,7 @@ class BatchWeights:
         parallel, sync = self._parallel, self._parallel.bucketed
         is_read = parallel.sync.accumulating and parallel.loop.reads_each_pass
         hooks = ExitStack()
-        hooks.enter_context(changing_gradients(communicating_nodes(loss), finite_part))
+        hooks.enter_context(changing_gradients(last_own_nodes(loss), finite_part, leaving=True))
         # Here user code may expect a gradient that no other rank would bring.
         if sync is None or sync.comm.size == 1 or is_read or self.count == 0:
             hooks.enter_context(changing_gradients(self._accumulators(), finite_part))
@@ -144,14 +144,15 @@ class BatchWeights:
 
 
 @contextmanager
-def changing_gradients(nodes: Iterable[Any], change: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
-    """Pass each gradient that reaches one of autograd's ``nodes`` through ``change``."""
+def changing_gradients(
+    nodes: list[Any], change: Callable[[Tensor], Tensor | None], leaving: bool = False
+) -> Iterator[None]:
+    """Pass each gradient that reaches one of autograd's ``nodes``, or is ``leaving`` it, through ``change``."""
 
-    def hook(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    def hook(gradients: tuple[Tensor | None, ...], *_: Any) -> tuple[Tensor | None, ...]:
         return tuple(None if gradient is None else change(gradient) for gradient in gradients)
 
-    nodes = list(nodes)  # an accumulator lasts only while it is held
-    handles = [node.register_prehook(hook) for node in nodes]
+    handles = [node.register_hook(hook) if leaving else node.register_prehook(hook) for node in nodes]
     try:
         yield
     finally:

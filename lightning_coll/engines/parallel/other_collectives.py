@@ -88,12 +88,19 @@ def _may_communicate(loss: Tensor | None, forward_did: bool) -> bool:
 
 
 @collector_paused()
-def communicating_nodes(loss: Tensor) -> list[Any]:
-    """The nodes of ``loss``'s graph whose backward code names a collective."""
+def last_own_nodes(loss: Tensor) -> list[Any]:
+    """The nodes of ``loss``'s graph after which this rank's gradient meets those of others, through a collective."""
     kinds = defaultdict(list)
     for node in nodes_of(loss):
         kinds[type(node), node.name()].append(node)
-    return [node for nodes in kinds.values() if _names_collective(nodes[0]) for node in nodes]
+    stack = [node for nodes in kinds.values() if _names_collective(nodes[0]) for node in nodes]
+    shared = set()
+    while stack:
+        if (node := stack.pop()) is not None and node not in shared:
+            shared.add(node)
+            stack += [child for child, _ in node.next_functions]
+    own = [node for nodes in kinds.values() for node in nodes if node not in shared] if shared else []
+    return [node for node in own if any(child in shared for child, _ in node.next_functions)]
 
 
 def _names_collective(node: Any) -> bool:

@@ -104,7 +104,7 @@ class ParallelAdapter(Adapter):
             events.clip_by_value.around(Order.PARALLEL, partial(_clip_shards, core, True))
         if core.local_sgd:
             events.train_end_hooks.before(Order.PARALLEL, core.local_sgd.borrow_average)
-        self._weighting = Weighting(self.context, core)
+        self._weighting = Weighting(self.context, core, scales_loss=self.scaler is not None)
 
     def _prepare_invariance(self) -> None:
         for hook in _overriders(self.trainer, "on_after_backward", "backward"):
@@ -127,6 +127,7 @@ class ParallelAdapter(Adapter):
 
     @override
     def on_train_end(self) -> None:
+        self.weighting.weights.end()
         self.core.end()
 
     @override

@@ -1,6 +1,6 @@
 """Gives the Trainer's batches their weights. It listens to the loops only from the first batch that needs it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 from lightning_coll.engines.parallel.batch_weights import BatchWeights
 from lightning_coll.engines.parallel.data_parallel import DataParallel
 from lightning_coll.engines.parallel.shardable import is_elementwise
+from lightning_coll.engines.parallel.weighted_mean import WeightedMean
+from lightning_coll.errors import ConfigError
 from lightning_coll.strategy.context import RunContext
 from lightning_coll.strategy.loop_events import Order
 
@@ -17,9 +19,10 @@ from lightning_coll.strategy.loop_events import Order
 class Weighting:
     """Lasts for one ``fit``. ``ParallelAdapter`` documents the public methods."""
 
-    def __init__(self, context: RunContext, core: DataParallel) -> None:
+    def __init__(self, context: RunContext, core: DataParallel, scales_loss: bool) -> None:
         self._context, self._core = context, core
-        self.weights = BatchWeights(core)
+        self._key = context.options.loss_weight_key
+        self.weights = WeightedMean(core, scales_loss) if self._key else BatchWeights(core)
         self._listens = self._skips_step = False
         self._divisor: float | None = None
         """Of each loss, where that is not ``accumulate_grad_batches``."""
@@ -28,6 +31,9 @@ class Weighting:
             # Dividing by the accumulation and then by the world size would round differently for each.
             self._divisor = size if context.options.invariant else size / world
             context.events.divide_loss_by(self._divisor)
+        if self._key:
+            self._refuse_manual_optimization()
+            self._listen()
 
     def stand_in(self, run: bool) -> None:
         self._listen()
@@ -54,6 +60,8 @@ class Weighting:
 
     def _optimize(self, run: Callable[..., Any], *args: Any) -> Any:
         core, rounds = self._core, self._context.trainer.accumulate_grad_batches
+        if self._key:
+            self._refuse_manual_optimization()
         batches = (self._divisor or rounds) * (1 if core.options.invariant else core.sync.comm.size)
         try:
             with self.weights.batch(not core.loop.is_manual() and not args[1] % rounds, rounds, batches):
@@ -65,9 +73,27 @@ class Weighting:
 
     def _training_step(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         output = self._core.loss_or_stand_in(None) if self._skips_step else run(*args, **kwargs)
+        if isinstance(self.weights, WeightedMean):
+            trainer = self._context.trainer
+            place = f"batch {trainer.fit_loop.epoch_loop.batch_idx} of epoch {trainer.current_epoch}"
+            self.weights.weigh(self._weight_in(output), place)
         if not self._core.loop.is_manual():
             self.weights.end_forward()
         return output
+
+    def _weight_in(self, output: Any) -> object:
+        sync = self._core.bucketed
+        if self.weights.is_stand_in or output is None or (sync and sync.is_idle):
+            return 0
+        return output.get(self._key) if isinstance(output, Mapping) else None
+
+    def _refuse_manual_optimization(self) -> None:
+        if self._core.loop.is_manual():
+            raise ConfigError(
+                f"loss_weight_key={self._key!r} cannot hold under manual optimization, where the optimizers have "
+                "stepped by the time training_step returns. Remove it, and call manual_backward on the summed loss "
+                "divided by self.trainer.strategy.reduce(tokens)."
+            )
 
     def _backward(self, run: Callable[..., None], loss: Tensor, *args: Any, **kwargs: Any) -> None:
         self.weights.backward(loss, lambda weighted: run(weighted, *args, **kwargs))
