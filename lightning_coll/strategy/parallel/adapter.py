@@ -247,7 +247,8 @@ class ParallelAdapter(Adapter):
     def _moving_averages(self) -> dict[str, Tensor]:
         kinds = versions.AVERAGING_CALLBACKS
         models = [names.averaged_model(callback) for callback in self._callbacks if isinstance(callback, kinds)]
-        return {
+        sharded = [callback.averaged_buffers() for callback in self._callbacks if hasattr(callback, "averaged_buffers")]
+        return {f"sharded.{name}": tensor for buffers in sharded for name, tensor in buffers.items()} | {
             f"{number}.{name}": tensor
             for number, model in enumerate(models)
             if model is not None
