@@ -29,10 +29,14 @@ class Case:
     larger: Stack | None = None
     """For scaling: the model with ten times as much."""
     world: int = 2
+    ddp_world: int | None = None
+    """For memory: fewer ranks for ddp, of which each holds the same however many there are."""
     device: str = "cpu"
     rate: str | None = None
     """The shaped link's rate; ``None`` is loopback."""
     fused: bool = False
+    muon: bool = False
+    """Muon for the blocks' matrices and AdamW for the rest, as two optimizers."""
     accumulation: int = 1
     validation_batches: int = 0
     """Each step is followed by a validation of this many batches per rank, and timed with it."""
@@ -51,13 +55,15 @@ class Case:
         facts = [str(self.model) + (f", and {self.larger}" if self.larger else "")]
         if not isinstance(self.model, Recipe):
             facts += [self.model.batch, "fused AdamW" if self.fused else "default AdamW"]
+        if self.muon:
+            facts.append("Muon for the blocks' matrices")
         if self.accumulation > 1:
             facts.append(f"{self.accumulation} batches per rank and step")
         if self.validation_batches:
             facts.append(f"{self.validation_batches} validation batches per rank and step")
         ranks = counted(self.world, f"{self.device.upper()} rank")
         text = "; ".join([*facts, f"{ranks} {f'over a {self.rate} link' if self.rate else 'on one host'}"])
-        return text[0].upper() + text[1:]
+        return text[0].upper() + text[1:] + (f" (ddp on {self.ddp_world})" if self.ddp_world else "")
 
     def same_task(self, other: "Case") -> bool:
         """Whether a target that was set for one holds for the other."""
@@ -140,6 +146,10 @@ _MEMORY = Case(
     launches=3,
     warm_up=1,
 )
+_MASTERS = replace(
+    _MEMORY, name="masters", contenders=("tuned_ddp", "deepspeed_bf16", "masters"), world=8, ddp_world=2, launches=1
+)
+_MUON = Case(name="muon", model=_MEMORY.model, contenders=_OURS, fused=True, muon=True, warm_up=0, rounds=3)
 _MORE_PARAMETERS = Case(
     name="parameters_x10",
     kind="scaling",
@@ -183,8 +193,8 @@ _GPU_WAITS = replace(
 )
 
 GROUPS = {
-    "speed": (_MAIN, _HEAVY, _TINY, _TENSORS, _VALIDATION, _SHAPED, _LOCAL_SGD, _INVARIANT),
-    "memory": (_MEMORY,),
+    "speed": (_MAIN, _HEAVY, _TINY, _TENSORS, _VALIDATION, _SHAPED, _LOCAL_SGD, _INVARIANT, _MUON),
+    "memory": (_MEMORY, _MASTERS),
     "scaling": (_MORE_PARAMETERS, _MORE_TENSORS),
     "quality": (_QUALITY,),
     "gpu": (_GPU_MAIN, _GPU_TINY, _GPU_TENSORS, _GPU_INVARIANT, _GPU_MEMORY, _GPU_WAITS),

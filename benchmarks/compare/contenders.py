@@ -15,12 +15,14 @@ class Contender:
     """Keyword arguments of its strategy."""
     hook: str | None = None
     """The 16-bit communication hook of torch's that ddp uses: "bf16" or "fp16"."""
+    in_bf16: bool = False
+    """Whether the module itself is cast."""
 
     @property
     def exact(self) -> bool:
         """Whether it must reach the same loss as ddp."""
         lossy = self.hook or self.options.get("compression") or self.options.get("grad_sync") == "local_sgd"
-        return not lossy and self.kind not in ("apart", "alone")
+        return not (lossy or self.in_bf16) and self.kind not in ("apart", "alone")
 
     @property
     def overlaps(self) -> bool:
@@ -40,12 +42,14 @@ CONTENDERS = {
     "ddp_zero": Contender("zero", _TUNED),
     "fsdp2": Contender("fsdp2"),
     "deepspeed": Contender("deepspeed"),
+    "deepspeed_bf16": Contender("deepspeed", in_bf16=True),
     "no_comm": Contender("apart"),
     "one_rank": Contender("alone"),
     "all_reduce": Contender("coll"),
     "reduce_scatter": Contender("coll", _SHARDED),
     "zero1": Contender("coll", {**_SHARDED, "shard_gradients": False}),
     "overlap": Contender("coll", _OVERLAPPED),
+    "masters": Contender("coll", {**_SHARDED, "master_weights": True}, in_bf16=True),
     "bf16": Contender("coll", {"compression": "bf16"}),
     "fp16": Contender("coll", {"compression": "fp16"}),
     "overlap_bf16": Contender("coll", {**_OVERLAPPED, "compression": "bf16"}),

@@ -5,6 +5,7 @@ import random
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 from benchmarks.compare.cases import Case
@@ -21,15 +22,18 @@ _order = random.Random(0)
 def launch(case: Case, name: str, link: Link | None = None, resuming: Job | None = None) -> Job:
     """The job's first answers cover its set-up and first step. The job that it is ``resuming`` has saved."""
     entry = contender(name)
+    if entry.kind == "ddp" and case.ddp_world:
+        case = replace(case, world=min(case.world, case.ddp_world))
     train = partial(train_paced, case, entry, resuming.folder / CHECKPOINT if resuming else None)
     return Job(train, 1 if entry.kind == "alone" else case.world, case.device, link)
 
 
 def entrants(case: Case, section: Section) -> list[str]:
     """The case's contenders, less DeepSpeed where it is not installed."""
-    if "deepspeed" in case.contenders and importlib.util.find_spec("deepspeed") is None:
+    others = [name for name in case.contenders if contender(name).kind != "deepspeed"]
+    if len(others) < len(case.contenders) and importlib.util.find_spec("deepspeed") is None:
         section.notes.append("DeepSpeed is not installed, so it did not run.")
-        return [name for name in case.contenders if name != "deepspeed"]
+        return others
     return list(case.contenders)
 
 

@@ -63,9 +63,14 @@ def targets() -> Iterator[Target]:
         yield from (_faster("shaped", name, peer, 1, "above") for peer in ("ddp_bf16_hook", "ddp_fp16_hook"))
     yield from (_faster("local_sgd", "local_sgd", reference, 0.85) for reference in ("no_comm", "one_rank"))
     yield _faster("local_sgd", "delayed", "no_comm", 0.9)
+    yield _faster("muon", "reduce_scatter", "all_reduce", 1.3)
+    for peer, bound in ("tuned_ddp", 0.33), ("deepspeed_bf16", 1):
+        share = partial(_ratio, "steady_bytes", "masters", peer)
+        yield Target("masters", f"`masters` peak against `{peer}`, steady steps", "at most", bound, share)
     for case, quantity, words in [
         ("memory", "whole_bytes", "whole process"),
         ("memory", "above_baseline_bytes", "above baseline"),
+        ("memory", "steady_bytes", "steady steps"),
         ("gpu_memory", "whole_bytes", "GPU tensors"),
     ]:
         share = partial(_ratio, quantity, "reduce_scatter", "tuned_ddp")

@@ -16,6 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
 
+from benchmarks.compare import bf16_kernels
 from benchmarks.compare.cases import Case, Recipe
 from benchmarks.compare.contenders import Contender
 from benchmarks.compare.pacer import Pacer
@@ -35,11 +36,13 @@ def train_paced(case: Case, contender: Contender, checkpoint: Path | None, pipe:
         importlib.import_module("deepspeed")  # its code belongs to the memory baseline, as the others' does
     if case.device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    elif contender.in_bf16 or case.muon:
+        bf16_kernels.install()
     pacer = Pacer(pipe, case.device)
     pl.seed_everything(0)
-    module = _Synthetic(case, contender)
+    module = (_WithMuon if case.muon else _Synthetic)(case, contender)
     if contender.kind == "deepspeed":
-        _train_deepspeed(module, pacer, checkpoint)
+        _train_deepspeed(module, contender, pacer, checkpoint)
     size = module.shape.batch_size
     loader = DataLoader(range(_BATCHES_PER_EPOCH * size * case.world), size, shuffle=True)
     validation = DataLoader(range(case.validation_batches * size * case.world), size)
@@ -101,6 +104,23 @@ class _Synthetic(pl.LightningModule):
         return torch.optim.AdamW(self.parameters(), **options)
 
 
+class _WithMuon(_Synthetic):
+    def __init__(self, case: Case, contender: Contender) -> None:
+        super().__init__(case, contender)
+        self.automatic_optimization = False
+
+    def training_step(self, batch: Tensor) -> None:
+        self.manual_backward(super().training_step(batch))
+        for optimizer in self.optimizers():
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def configure_optimizers(self) -> list[torch.optim.Optimizer]:
+        matrices = dict.fromkeys(param for param in self.net.blocks.parameters() if param.dim() == 2)
+        rest = [param for param in self.parameters() if param not in matrices]
+        return [torch.optim.Muon(list(matrices)), torch.optim.AdamW(rest, lr=3e-4, fused=self.case.fused or None)]
+
+
 def _recipe(recipe: Recipe) -> tuple[GPT, TextData]:
     if recipe.small:
         return GPT(context=8, width=16, layers=1, prompt=""), TextData(context=8, batch_size=4, val_windows=8)
@@ -154,6 +174,7 @@ def _trainer(case: Case, contender: Contender, **options: Any) -> pl.Trainer:
     return pl.Trainer(
         strategy=strategy,
         accelerator=case.device,
+        precision="bf16-true" if contender.in_bf16 else "32-true",
         plugins=[LightningEnvironment()],  # or Lightning would look for SLURM and start MPI
         logger=False,
         enable_checkpointing=False,
@@ -164,7 +185,7 @@ def _trainer(case: Case, contender: Contender, **options: Any) -> pl.Trainer:
     )
 
 
-def _train_deepspeed(module: _Synthetic, pacer: Pacer, checkpoint: Path | None) -> None:
+def _train_deepspeed(module: _Synthetic, contender: Contender, pacer: Pacer, checkpoint: Path | None) -> None:
     """ZeRO-2 in a plain loop, since Lightning offers DeepSpeed on GPUs only."""
     import deepspeed
 
@@ -175,6 +196,7 @@ def _train_deepspeed(module: _Synthetic, pacer: Pacer, checkpoint: Path | None) 
         "train_micro_batch_size_per_gpu": module.shape.batch_size,
         "gradient_accumulation_steps": case.accumulation,
         "gradient_clipping": 0.0,
+        "bf16": {"enabled": contender.in_bf16},
         # Its default buckets, of 500M elements, would hold these models whole and leave nothing to overlap.
         "zero_optimization": {"stage": 2, "overlap_comm": True, "reduce_bucket_size": 25 * 2**20 // 4},
     }
