@@ -22,6 +22,8 @@ from lightning_coll.engines.parallel.comm_hooks import CommHook
 from lightning_coll.engines.parallel.grad_buffer import FullGradBuffer
 from lightning_coll.engines.parallel.grad_sync import GradSync
 from lightning_coll.engines.parallel.invariance import InvariantBuffers, refuse
+from lightning_coll.engines.parallel.master_update import MasterUpdate
+from lightning_coll.engines.parallel.masters import masters_of
 from lightning_coll.engines.parallel.options import LoopTraits, ParallelOptions
 from lightning_coll.engines.parallel.reducer import Reducer
 from lightning_coll.engines.parallel.replicas import parameters_of
@@ -84,8 +86,13 @@ class BucketedSync(GradSync):
         self.reducer.track(replicas.shared_parameters(module), lambda _: None)
         self.reducer.module_hooks = [layer._backward_hooks for layer in module.modules()]
         self.update: ShardedUpdate | None = None
+        masters = masters_of(module) if options.master_weights else None
         if options.grad_sync == "reduce_scatter":
-            self.update = ShardedUpdate(self.reducer, module, options, loop.is_failing)
+            self.update = ShardedUpdate(self.reducer, module, options, loop.is_failing, masters)
+        self.master_update: MasterUpdate | None = None
+        if masters:
+            self.master_update = MasterUpdate(masters, self.update.covers if self.update else lambda _: False)
+            self.master_update.widen_gradients(self.reducer.names)
         # A lone rank too sums in the invariant order, and its sharded update too reads from the buckets.
         self._reduces = self.comm.size > 1 or options.invariant or self.update is not None
 
@@ -99,10 +106,10 @@ class BucketedSync(GradSync):
         self.follow(optimizers)
         may_shard = self.update is not None and all(map(self.update.covers, optimizers))
         if may_shard and readers:
-            size = sum(param.nbytes for param in self.reducer.names if param.requires_grad) / 2**20
+            size = sum(p.numel() * (p.grad_dtype or p.dtype).itemsize for p in self.reducer.names if p.requires_grad)
             self._say(
-                f"Whole gradients are kept for {', '.join(readers)}: {size:.1f} MiB per rank and 1.5 times the "
-                "traffic. Optimizer state is still sharded. A module or callback that never touches .grad may set "
+                f"Whole gradients are kept for {', '.join(readers)}: {size / 2**20:.1f} MiB per rank and 1.5 times "
+                "the traffic. Optimizer state is still sharded. A module or callback that never touches .grad may set "
                 "reads_gradients = False."
             )
         self._choose_buffer(sharded=may_shard and not readers)
@@ -121,6 +128,8 @@ class BucketedSync(GradSync):
         if self.update:
             self.update.close()
         self.reducer.close(keep_last)
+        if self.master_update:
+            self.master_update.close()
         self._comm_hook.close()
 
     def _say(self, message: str, level: int = logging.INFO, speaker: int = 0) -> None:
@@ -146,6 +155,9 @@ class BucketedSync(GradSync):
         for number, (_, identities) in enumerate(outline):
             holders |= {identity: holders.get(identity, 0) | 1 << number for identity in identities}
         reducer.track(names, lambda param: holders.get(id(param), 0))
+        if self.master_update:
+            self.master_update.widen_gradients(names)
+            masters_of(self._module).watch(self._module)
         for optimizer in optimizers:
             takes_hooks = hasattr(optimizer, "_optimizer_step_pre_hooks")  # a wrapper may skip Optimizer.__init__
             if optimizer not in self._rounds and self._loop.is_manual() and takes_hooks:
@@ -156,6 +168,8 @@ class BucketedSync(GradSync):
                 self._say(f"{name} runs replicated, with whole gradients and state on every rank: {reason}.")
                 if reducer.grads.is_sharded:
                     self._choose_buffer(sharded=False)
+            if self.master_update:
+                self.master_update.attach(optimizer, names)
 
     def _cannot_carry(self, param: Tensor) -> bool:
         """Whether it is in host memory, where NCCL cannot reach it."""
@@ -251,10 +265,14 @@ class BucketedSync(GradSync):
         threads, self._stepping = torch.get_num_threads(), True
         if self.update:
             self.update.stay_innermost(optimizer)
+        if self.master_update:
+            self.master_update.stay_innermost()
         try:
             yield
         finally:
             self._stepping = False
+            if self.master_update:
+                self.master_update.restore()
             if self.update:
                 self.update.restore()
             if self.invariance and threads > 1:

@@ -24,6 +24,7 @@ from lightning_coll.engines.parallel.graph_splits import GraphSplits
 from lightning_coll.engines.parallel.invariance import refuse, require_equal_buffers
 from lightning_coll.engines.parallel.leftovers import drop_leftovers
 from lightning_coll.engines.parallel.local_sgd import LocalSGD, site_channels
+from lightning_coll.engines.parallel.masters import Masters, masters_of, needs_master
 from lightning_coll.engines.parallel.options import LoopTraits, ParallelOptions
 from lightning_coll.engines.parallel.shardable import is_elementwise, needs_whole_tensors
 from lightning_coll.engines.parallel.state_dtypes import keeping_dtypes
@@ -75,13 +76,17 @@ class DataParallel:
         """To enclose the forward pass of training, wherever buckets of ours leave during backward."""
         self._buffers: replicas.SharedBuffers | None = None
         self._comm_hook: CommHook | None = None
-        self._had_group = self._has_ended = False
+        self._had_group = self._has_ended = self._resumes = False
         # What the state needs after close
         self._last_order: dict[str, Any] = {}
         self._last_names: Mapping[Tensor, str] = {}
 
     def _outside_training(self) -> GradSync:
         return GradSync(Communicator(None), ControlChannel([0], None), self.device)
+
+    @property
+    def masters(self) -> Masters | None:
+        return masters_of(self.module) if self.options.master_weights else None
 
     # Start and end, in the order of a run. ``with`` takes all these steps.
 
@@ -110,6 +115,8 @@ class DataParallel:
             require_equal_buffers(self._buffers, groups.world.control)
         buffers = self._buffers.tensors() if options.broadcast_buffers else []
         replicas.broadcast([*replicas.shared_parameters(self.module), *buffers], groups.world.comm, "first weights")
+        if masters := self.masters:
+            masters.share(self.module)
         if options.grad_sync == "torch_ddp":
             arguments = options.wrapper_arguments()
             self.wrapper = wrap(arguments) if wrap else DistributedDataParallel(self.module, **arguments)
@@ -148,6 +155,8 @@ class DataParallel:
     def start(self) -> None:
         """Training begins, with ``loop`` as it is now."""
         self._buffers = replicas.SharedBuffers(self.module)  # user code may have added some, as quantization does
+        if masters := self.masters:
+            masters.drop_frozen(self._resumes)
         if self.bucketed:
             self.bucketed.start(self.optimizers)
         if self.local_sgd:
@@ -172,6 +181,8 @@ class DataParallel:
         if bucketed:
             self._last_names = bucketed.reducer.names
             bucketed.close(keep_last=has_ended and not self.loop.is_failing())
+            if masters := self.masters:
+                masters.move_to_host()
         if self.local_sgd:
             self.local_sgd.close()
 
@@ -328,7 +339,17 @@ class DataParallel:
         self.finish_weights()
         if self.local_sgd and self.local_sgd.holds_own_weights and not self._is_alone():
             return self.local_sgd.average_state()
-        return self.module.state_dict()
+        return self.widened(self.module.state_dict())
+
+    def widened(self, state: dict[str, Any]) -> dict[str, Any]:
+        """A state dict of the module's, with any masters in place of their weights on the first rank. Collective."""
+        if masters := self.masters:
+            is_alone = self._is_alone()
+            gathered = {} if is_alone else masters.gather()
+            if is_alone or groups.world.rank == 0:
+                masters.watch(self.module)
+                masters.widen(state, gathered)
+        return state
 
     def optimizer_state(self, optimizer: Optimizer, empty: Any = sharded_state.fresh_tensor) -> dict[str, Any]:
         """The ordinary state dict. Shards are gathered on the first rank, into ``empty(shape, strides, dtype)``."""
@@ -367,9 +388,11 @@ class DataParallel:
     ) -> None:
         """Go on from a run of any mode and world size, whose ``weights`` the module has loaded."""
         # If the precision has changed, the optimizers' state must follow the weights.
-        same_dtypes = all(
-            getattr(weights.get(n), "dtype", p.dtype) == p.dtype for n, p in self.module.named_parameters()
-        )
+        dtypes = {
+            n: torch.float32 if self.masters and needs_master(p) else p.dtype for n, p in self.module.named_parameters()
+        }
+        same_dtypes = all(getattr(weights.get(name), "dtype", dtype) == dtype for name, dtype in dtypes.items())
+        update, self._resumes = self.bucketed.master_update if self.bucketed else None, True
 
         def load_optimizers(states: Sequence[Any] = optimizer_states) -> None:
             for optimizer, saved in zip(self.optimizers, states, strict=False):
@@ -379,11 +402,14 @@ class DataParallel:
         self.finish_weights()
         self.sync.follow(self.optimizers)
         self.sync.load_state_dict(state)
+        if masters := self.masters:
+            masters.keep_loaded()
         if self.local_sgd and self.bucketed:
             names = self.bucketed.reducer.names
             self.local_sgd.load_state_dict(state.get("local_sgd"), names, precision, load_optimizers)
         else:
-            load_optimizers()
+            with update.loading(were_float32=same_dtypes) if update else nullcontext():
+                load_optimizers()
         if self.options.has_own_buffers and self._buffers is not None:
             own_buffers.restore(self.module, self.loop, state.get("own_buffers", ()))
 

@@ -28,7 +28,8 @@ class Placeholder(Tensor):
 
     @staticmethod
     def __new__(cls, like: Tensor, fetch: Callable[[Any], None]) -> Self:
-        self = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+        dtype = (like.is_leaf and like.grad_dtype) or like.dtype
+        self = Tensor._make_wrapper_subclass(cls, like.shape, dtype=dtype, device=like.device)
         torch._C._set_throw_on_mutable_data_ptr(self)  # for a C++ extension, which would follow a null pointer
         self.fetch = fetch
         return self

@@ -236,7 +236,7 @@ class ShardedGradBuffer(GradBuffer):
                     # The reader may be Module.to, which gives parameters new dtypes and accumulators.
                     slot.is_hooked, slot.spare = False, None
                     if slot.placeholder is not None:
-                        whole = slot.placeholder.fill(view.to(slot.param))
+                        whole = slot.placeholder.fill(view.to(slot.param.device, slot.param.grad_dtype))
                         slot.param.grad = whole if used[slot] else None
 
     def _fetch(self, slot: _Slot, placeholder: Placeholder) -> None:

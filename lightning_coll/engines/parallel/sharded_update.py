@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_coll.engines.parallel.buckets import Bucket
+from lightning_coll.engines.parallel.master_update import StandIns
+from lightning_coll.engines.parallel.masters import Masters, needs_master
 from lightning_coll.engines.parallel.options import ParallelOptions
 from lightning_coll.engines.parallel.param_buffer import ParamBuffer
 from lightning_coll.engines.parallel.reducer import Reducer
@@ -42,9 +44,17 @@ def has_foreign_hooks(optimizer: Optimizer) -> bool:
 
 class ShardedUpdate:
     def __init__(
-        self, reducer: Reducer, module: nn.Module, options: ParallelOptions, failing: Callable[[], bool]
+        self,
+        reducer: Reducer,
+        module: nn.Module,
+        options: ParallelOptions,
+        failing: Callable[[], bool],
+        masters: Masters | None,
     ) -> None:
         self._reducer = reducer
+        self._masters, self._stand_ins = masters, StandIns()
+        self._to_round: list[tuple[Tensor, Tensor]] = []
+        """The shards of weights and of their masters, in the current step."""
         self._buckets = reducer.buckets
         self._stay_put = immovable(module)
         self._graphs = GraphWatch(module)
@@ -122,6 +132,8 @@ class ShardedUpdate:
             stepping.state = self._guards[stepping]  # type: ignore[assignment]
             if stepping in self._whole:
                 self._whole[stepping].restore()
+        self._stand_ins.remove()
+        self._to_round = []
         for weights, gradients in opened:
             weights.close()
             for param, gradient in zip(weights.bucket.params, gradients, strict=True):
@@ -156,6 +168,8 @@ class ShardedUpdate:
         self.finish()
         self._has_graphs = self._graphs.any_captured()
         buckets, whole = self._buckets_of(optimizer), self._whole.get(optimizer)
+        if self._masters:
+            self._masters.take_loaded(param for bucket in buckets for param in bucket.params)
         optimizer.state, self._stepping = self.guard(optimizer).held, optimizer  # type: ignore[assignment]
         for bucket in buckets:
             if bucket not in self._weights:  # one at a time, or all the weights would exist twice
@@ -164,13 +178,25 @@ class ShardedUpdate:
             weights, params, owned = self._weights[bucket], bucket.params, self._reducer.grads.owned(bucket)
             self._open.append((weights, [param.grad for param in params]))
             weights.open(may_move=not self._has_graphs)
+            has_masters = self._masters is not None and self._show_masters(weights, self._masters)
             for param, piece in zip(params, owned[1] if owned else repeat(None), strict=False):
                 param.grad = piece
             if whole:
                 shard = owned[0] if owned and self._reducer.grads.is_sharded else None
-                whole.open(bucket, weights.flat, self._open[-1][1], shard)
+                whole.open(bucket, None if has_masters else weights.flat, self._open[-1][1], shard)
         if whole:
             whole.narrow_groups(optimizer)
+
+    def _show_masters(self, weights: ParamBuffer, masters: Masters) -> bool:
+        if not needs_master(weights.flat):
+            return False
+        bucket, rounded = weights.bucket, weights.bucket.shard_of(weights.flat)
+        shard, pieces = masters.shard(bucket, rounded)
+        self._to_round.append((rounded, shard))
+        nothing = shard[:0]
+        for param, piece in zip(bucket.params, pieces, strict=True):
+            self._stand_ins.put(param, nothing if piece is None else piece)
+        return True
 
     @torch.no_grad()
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
@@ -179,6 +205,8 @@ class ShardedUpdate:
             return
         if optimizer in self._whole:
             self._whole[optimizer].give_back()
+        for rounded, shard in self._to_round:
+            rounded.copy_(shard)
         updated = self.restore()[::-1]  # the order in which the next forward pass needs them
         for weights in updated:
             weights.share()

@@ -52,6 +52,10 @@ def release(params: Sequence[Tensor]) -> None:
         _undo.close()
 
 
+def is_waiting(param: Tensor) -> bool:
+    return id(param) in _waits
+
+
 def _watch_modules() -> None:
     look_up = Module.__getattr__
 
