@@ -1,6 +1,5 @@
 """Builds the objects that a config describes. Whatever goes wrong in that is reported by its key."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,8 +15,8 @@ from omegaconf import DictConfig
 from lightning_coll.cli.mistakes import describe
 from lightning_coll.cli.values import read_arguments
 from lightning_coll.errors import ConfigError
+from lightning_coll.fabric.common.cluster import launched_hardware
 from lightning_coll.process.packages import source_name
-from lightning_coll.process.placement import read_placement
 from lightning_coll.strategy.lightning_versions import without_unknown_defaults
 
 _CPU_RANKS = 2
@@ -79,15 +78,9 @@ def _hardware(arguments: dict[str, Any]) -> dict[str, Any]:
         accelerator = "cpu"
     chosen = {"accelerator": accelerator}
     if str(arguments.get("devices", "auto")).lower() == "auto":
-        placement = read_placement()
-        per_node = placement.local_size if placement.launcher not in ("none", "lightning") else None
-        if per_node and placement.world_size == 1 and "LOCAL_RANK" not in os.environ:
-            per_node = None  # a lone task of srun or mpirun starts its own ranks
-        # Where a launcher shows each task one GPU, the strategy counts the ranks itself.
-        counted = per_node and (accelerator == "cpu" or torch.cuda.device_count() > 1)
-        chosen["devices"] = per_node if counted else _CPU_RANKS if accelerator == "cpu" else "auto"
-        if per_node and arguments.get("num_nodes", 1) == 1:
-            chosen["num_nodes"] = placement.world_size // per_node
+        on_cpu = accelerator == "cpu"
+        chosen["devices"] = _CPU_RANKS if on_cpu else "auto"
+        chosen |= launched_hardware(on_cpu, arguments.get("num_nodes", 1))
     return chosen
 
 
