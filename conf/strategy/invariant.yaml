@@ -1,4 +1,4 @@
-# The same bits on every world size that divides micro_batches_per_step.
+# The same bits on every world size up to micro_batches_per_step.
 defaults:
   - /coll_strategy@_here_
   - _self_
