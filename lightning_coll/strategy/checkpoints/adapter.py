@@ -80,7 +80,8 @@ class CheckpointAdapter(Adapter):
         checkpoint[STATE_KEY]["version"] = FORMAT_VERSION
         if self._reader.run is not None:
             checkpoint[STATE_KEY]["run"] = asdict(self._reader.run)
-        if "optimizer_states" in checkpoint and self._lacks_shards():
+        lacks_average = self._callbacks_hold_shards() and "averaging_state" not in checkpoint
+        if "optimizer_states" in checkpoint and (self._lacks_shards() or lacks_average):
             checkpoint[STATE_KEY]["partial"] = True
 
     def teardown(self) -> None:
@@ -246,7 +247,7 @@ class CheckpointAdapter(Adapter):
         if checkpoint[STATE_KEY].get("partial") and storage.exists(path):
             folder, name = os.path.split(path)
             beside = os.path.join(folder, f"partial-{name}")
-            log.warning("Keeping %s, and saving the checkpoint that lacks optimizer state as %s.", path, beside)
+            log.warning("Keeping %s, and saving the checkpoint that lacks sharded state as %s.", path, beside)
             return beside
         return path
 
@@ -283,7 +284,10 @@ class CheckpointAdapter(Adapter):
                 self.context.control.stop_request = 0
 
     def _lacks_shards(self) -> bool:
-        return self.context.cut_off and any(map(is_sharded, self.context.optimizers))
+        return self.context.cut_off and (any(map(is_sharded, self.context.optimizers)) or self._callbacks_hold_shards())
+
+    def _callbacks_hold_shards(self) -> bool:
+        return any(getattr(callback, "holds_shards", False) for callback in self.trainer.callbacks)  # type: ignore[attr-defined]
 
 
 @collector_paused()
