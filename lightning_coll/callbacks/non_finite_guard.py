@@ -40,7 +40,8 @@ class _Page(NamedTuple):
 class FiniteLog:
     """Finds the first non-finite tensor among those noted, without waiting for a GPU unless asked to."""
 
-    def __init__(self) -> None:
+    def __init__(self, if_counted: Callable[[Tensor], Tensor] = lambda value: value) -> None:
+        self._if_counted = if_counted
         self._labels: list[str] = []
         self._sums: list[Tensor] = []
         self._pages: deque[_Page] = deque()
@@ -60,7 +61,7 @@ class FiniteLog:
         values = values.coalesce().values() if values.is_sparse else values
         values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
         self._labels.append(label)
-        self._sums.append(values.sum(dtype=torch.promote_types(values.dtype, torch.float32)))
+        self._sums.append(self._if_counted(values.sum(dtype=torch.promote_types(values.dtype, torch.float32))))
 
     def send(self, step: int) -> None:
         """Start moving what was noted to the host."""
@@ -144,6 +145,7 @@ class NonFiniteGuard(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         strategy = _strategy(trainer)
         self._reset()
+        self._log = FiniteLog(strategy.parallel.weighting.weights.if_counted)  # a batch of weight zero adds no NaN
         self._unhooked = {param: name for name, param in pl_module.named_parameters()}
         self._buffers = SharedBuffers(pl_module) if self.action == "skip" else None
         strategy.context.events.unscaled_loss.around(Order.CALLBACKS, self._note_loss)
