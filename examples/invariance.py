@@ -1,4 +1,4 @@
-"""Prints the same digest four times: ``python -m lightning_coll.examples.invariance``."""
+"""Prints the same digest five times: ``python -m lightning_coll.examples.invariance``."""
 
 import logging
 import warnings
@@ -18,7 +18,7 @@ class Digested(GPT):
 if __name__ == "__main__":
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
-    for ranks in (1, 2, 3, 4):
+    for ranks in (1, 2, 3, 4, 5):
         pl.seed_everything(0)
         strategy = CollStrategy(deterministic="invariant", micro_batches_per_step=12, start_method="fork")
         trainer = pl.Trainer(strategy=strategy, accelerator="cpu", devices=ranks, max_steps=3, barebones=True)

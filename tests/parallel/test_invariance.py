@@ -1,4 +1,4 @@
-"""The same bits on every world size that divides the micro-batches of a step."""
+"""The same bits on every world size up to the micro-batches of a step."""
 
 from functools import partial
 
@@ -54,7 +54,7 @@ def test_one_digest_on_any_world_size_and_across_resizes(recipe, backend):
     def both_modes(workers):
         return {digest(recipe, SHARDED, workers=workers), digest(recipe, INVARIANT)}
 
-    worlds = (1, 2, 3, 4, 6) if backend != "strict" else (1, 3)
+    worlds = (1, 2, 3, 5, 6) if backend != "strict" else (1, 5)
     digests = {d for world in worlds for ds in run_ranks(both_modes, world, world % 3, backend=backend) for d in ds}
     assert len(digests) == 1
 
@@ -108,7 +108,7 @@ def test_awkward_models_precisions_and_threads(precision, threads):
     def both_modes():
         return {digest(awkward, mode | {"num_threads": threads}, precision=precision) for mode in (SHARDED, INVARIANT)}
 
-    assert len({d for world in (1, 3, 4) for d in run_ranks(both_modes, world)[0]}) == 1
+    assert len({d for world in (1, 4, 5) for d in run_ranks(both_modes, world)[0]}) == 1
 
 
 def self_taught(_workers=0):
