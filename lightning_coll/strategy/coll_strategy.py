@@ -165,7 +165,7 @@ class CollStrategy(DDPBase):
         self.parallel = ParallelAdapter(context, set_model=partial(setattr, self, "model"))
         self.recovery = Recovery(context, self.parallel.finish_weights)
         self.watchdog = WatchdogAdapter(context, self.recovery, self.process.run_folder, self.hydra_jobs.runs_a_sweep)
-        self.data = DataAdapter(context)
+        self.data = DataAdapter(context, self.parallel)
         self.evaluation = Evaluation(context)
         self.metrics = MetricsAdapter(context, self.evaluation)
         preemption = PreemptionAdapter(context, self.checkpoints.flush)
