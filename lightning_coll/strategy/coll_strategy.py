@@ -30,6 +30,7 @@ from lightning_coll.strategy.lightning_subclasses import DDPBase, replace_enviro
 from lightning_coll.strategy.metrics.adapter import MetricsAdapter
 from lightning_coll.strategy.metrics.evaluation import Evaluation
 from lightning_coll.strategy.parallel.adapter import ParallelAdapter
+from lightning_coll.strategy.parallel.masters import MastersAdapter
 from lightning_coll.strategy.preemption.adapter import PreemptionAdapter
 from lightning_coll.strategy.preemption.evaluation_stop import EvaluationStop
 from lightning_coll.strategy.preemption.launchers import ForwardingLauncher
@@ -178,6 +179,7 @@ class CollStrategy(DDPBase):
             self.hydra_jobs,
             self.checkpoints,
             self.parallel,
+            MastersAdapter(context),
             self.data,
             ResumeAdapter(context, self.data, self.parallel),
             self.evaluation,
