@@ -2,7 +2,8 @@
 
 Every message starts with one frame of a fixed size that carries a hash of the call. Ranks that are in different
 calls therefore still exchange matching frames, and all of them raise instead of hanging or mixing data. The frame
-also carries requests to stop and each ``Rider``'s values, which thus cost no message of their own.
+also carries requests to stop and each ``Rider``'s values, which thus cost no message of their own. Between
+two ranks, it can carry a ``Cargo`` too.
 """
 
 import hashlib
@@ -18,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_coll.comm.calls import take_turn, waiting
+from lightning_coll.comm.cargo import CARGO_BYTES, Cargo, Messages
 from lightning_coll.comm.dissemination import Dissemination
 from lightning_coll.errors import RankMismatchError
 from lightning_coll.process.call_site import user_line
@@ -72,6 +74,8 @@ class ControlChannel:
         self.riders: dict[Seat, Rider] = {}
         self.frames = 0
         """Frames finished so far."""
+        self._cargo: Cargo | None = None
+        self._messages = Messages(8 * _FRAME_SIZE) if self._peers is not None and len(self.ranks) == 2 else None
 
     def __reduce__(self) -> tuple:
         return type(None), ()  # a connection cannot travel, but what refers to it may
@@ -81,12 +85,13 @@ class ControlChannel:
 
         ``shown`` stands for the call and its line in reports; unlike ``call``, it may differ between ranks.
         """
-        key = _hash(call)
+        cargo, self._cargo = self._cargo, None
+        key = _hash(call) + (0 if cargo is None else cargo.outgoing.nbytes)
         frame = [key, -key, self.stop_request, *[0] * (_HEADER_SIZE - 3), *map(int, values)]
         for seat, rider in self.riders.items():
             own = rider.read()
             frame[seat : seat + len(own)] = own
-        frame = self._unchecked_max(shown or call, frame)
+        frame = self._unchecked_max(shown or call, frame, cargo)
         if frame[0] != -frame[1]:
             raise self._mismatch(call, shown)
         self.agreed_stop = frame[2]
@@ -94,6 +99,20 @@ class ControlChannel:
             rider.agreed = frame[seat : seat + _SEAT_SIZE]
         self.frames += 1
         return frame[_HEADER_SIZE:]
+
+    def has_room(self, nbytes: int) -> bool:
+        """Whether the next frame can take a cargo of that size."""
+        return self._messages is not None and self._cargo is None and nbytes <= CARGO_BYTES
+
+    def load(self, cargo: Cargo) -> Callable[[], None]:
+        """Swap ``cargo`` with the next frame. Returns a function that sends that frame, unless it has left."""
+
+        def deliver() -> None:
+            if self._cargo is cargo:
+                self.all_max("a small transfer")
+
+        self._cargo = cargo
+        return deliver
 
     def any_of(self, call: str, flags: Sequence[bool]) -> list[bool]:
         """OR any number of flags. Unchecked: it must directly follow ``all_max``."""
@@ -131,13 +150,22 @@ class ControlChannel:
         with torch.inference_mode(False), waiting(call, self.ranks, take_turn(self.process_group)):
             yield
 
-    def _unchecked_max(self, shown: str, values: Sequence[int]) -> list[int]:
+    def _unchecked_max(self, shown: str, values: Sequence[int], cargo: Cargo | None = None) -> list[int]:
         if self._peers is None:
             return list(values)
         frame = np.zeros(_FRAME_SIZE, dtype=np.int64)
         frame[: len(values)] = values
         with waiting(shown, self.ranks, take_turn(self.process_group)):
-            return self._peers.merge(frame, np.maximum)[: len(values)].tolist()
+            if self._messages is None:
+                return self._peers.merge(frame, np.maximum)[: len(values)].tolist()
+            outgoing, incoming = self._messages.pair(cargo)
+            outgoing.frame[:] = frame
+            if cargo is not None:
+                outgoing.load.copy_(cargo.outgoing)
+            self._peers.swap(outgoing.room, incoming.room)
+            if cargo is not None:
+                cargo.incoming.copy_(incoming.load)
+            return np.maximum(frame, incoming.frame)[: len(values)].tolist()
 
     def _gather(self, call: str, value: T, all_max: _AllMax) -> list[T]:
         if self._peers is None:

@@ -41,6 +41,10 @@ class Dissemination:
         self._run(self._merge_rounds(known, merge))
         return known
 
+    def swap(self, outgoing: Tensor, incoming: Tensor) -> None:
+        """With the only other member. gloo lets a message be shorter than the room for it."""
+        self._run(iter([[self._receive(incoming, 1), self._send(outgoing, 1)]]))
+
     def gather(self, own: np.ndarray) -> np.ndarray:
         """All members' flat arrays as rows, in rank order."""
         rows = np.empty((self._size, own.size), own.dtype)
