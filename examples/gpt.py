@@ -23,9 +23,9 @@ class Block(nn.Module):
             nn.Dropout(dropout),
         )
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         query, key, value = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        attended = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
         return x + self.mlp(x)
 
@@ -72,12 +72,15 @@ class GPT(pl.LightningModule):
     def validation_step(self, batch: Tensor) -> None:
         self.log("val_loss", self.loss(batch), prog_bar=True, sync_dist=True, batch_size=len(batch))
 
-    def configure_optimizers(self) -> OptimizerLRScheduler:
+    def make_optimizer(self) -> torch.optim.Optimizer:
         groups = [
             {"params": [p for p in self.parameters() if p.ndim > 1], "weight_decay": 0.1},
             {"params": [p for p in self.parameters() if p.ndim == 1], "weight_decay": 0.0},
         ]
-        optimizer = torch.optim.AdamW(groups, lr=self.lr, betas=(0.9, 0.95))
+        return torch.optim.AdamW(groups, lr=self.lr, betas=(0.9, 0.95))
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        optimizer = self.make_optimizer()
 
         def factor(step: int) -> float:
             # It does not depend on the run's length, so a finished run can be extended.
