@@ -126,13 +126,15 @@ class Overstated(Stream):
         return 20
 
 
-def test_uneven_data_stops_at_the_shortest_with_one_line(backend):
+def test_uneven_data_can_stop_at_the_shortest_with_one_line(backend):
     def run():
         results = []
         for dataset in (Stream(13, 10), Samples((13, 10)[rank()]), Overstated(13, 10)):
             model = Model(lambda dataset=dataset: DataLoader(dataset))
             with logged() as lines:
-                trainer = fit(model, use_distributed_sampler=False, accumulate_grad_batches=3)
+                trainer = fit(
+                    model, None, {"uneven_data": "stop"}, use_distributed_sampler=False, accumulate_grad_batches=3
+                )
             results.append((len(model.trace), trainer.global_step, with_text(lines, "uneven")))
         return results
 

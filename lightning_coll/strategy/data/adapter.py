@@ -19,10 +19,11 @@ from lightning_coll.strategy import lightning_names as names
 from lightning_coll.strategy import lightning_versions as versions
 from lightning_coll.strategy.adapter import Adapter
 from lightning_coll.strategy.context import RunContext
-from lightning_coll.strategy.data import accumulation
+from lightning_coll.strategy.data import accumulation, uneven_data
 from lightning_coll.strategy.data.random_streams import RandomStreams
 from lightning_coll.strategy.data.training_loop import EpochLength, ResumableCombinedLoader, end_short_epoch
 from lightning_coll.strategy.loop_events import Order
+from lightning_coll.strategy.patches import Patches
 
 
 class BatchWeigher(Protocol):
@@ -46,6 +47,9 @@ class DataAdapter(Adapter):
         """Set for a resumed epoch of which only the validation and the end hooks are left."""
         self._sources: list[Source] | None = None
         self._said: set[str] = set()
+        self._setting_up = Patches()
+        self._short_steps: uneven_data.ShortSteps | None = None
+        self._resumed_stand_in: int | None = None
         self._length, self._epochs_starting = EpochLength(), 0
         self._resumed = self._was_estimated = self._has_new_loaders = False
 
@@ -58,7 +62,13 @@ class DataAdapter(Adapter):
     @property
     def round(self) -> Round:
         """Which ranks have a real batch, in the round that the training loop has begun."""
-        return self._steps.round(names.batches_begun(self.trainer) - 1) if self._steps else FULL
+        rounds = self._steps or self.batches
+        return FULL if rounds is None else rounds.round(names.batches_begun(self.trainer) - 1)
+
+    def is_stand_in(self) -> bool:
+        """Of that round, or of the one whose last hooks a resumed run calls."""
+        was_one = self._resumed_stand_in is not None and self._resumed_stand_in == self.trainer.fit_loop.total_batch_idx
+        return was_one or self.round.is_stand_in
 
     @override
     def configure_launcher(self, ddp: DDPStrategy) -> None:
@@ -78,6 +88,7 @@ class DataAdapter(Adapter):
         trainer, events = self.trainer, self.context.events
         self.batches, self._steps, self._said = None, None, set()
         self._resumed = self.epoch_is_over = self._has_new_loaders = False
+        self._resumed_stand_in = None
         if size := self.options.micro_batches_per_step:
             accumulation.set_accumulation(trainer, size)
             if self.options.invariant:
@@ -114,6 +125,7 @@ class DataAdapter(Adapter):
         if self.options.invariant:
             accumulation.check_source(source, given)
         self._sources.append(source)
+        uneven_data.accept_any_lengths(self.context, self._setting_up)
         return source.loader
 
     @override
@@ -127,10 +139,16 @@ class DataAdapter(Adapter):
             self._weigher.add_in_order(now.ranks)
             if now.is_stand_in:
                 self._weigher.stand_in()
+        if self.batches is not None and self.batches.is_uneven:
+            self._short_steps = self._short_steps or uneven_data.ShortSteps(self.context)
+            if (count := self._short_steps.count(now)) is not None:
+                self._weigher.average_over(count)
 
     @override
     def teardown(self) -> None:
         self._sources, trained = None, self.streams.is_training
+        self._setting_up.undo()
+        self._short_steps = None
         self.streams.teardown()
         if trained and self.batches is not None:
             self.batches.close()
@@ -141,11 +159,16 @@ class DataAdapter(Adapter):
 
     def state_dict(self) -> dict[str, Any]:
         plan = self.streams.plan
-        return {"seed": plan.seed, "alike": list(plan.alike), "loaders_epoch": self.loaders_epoch}
+        state = {"seed": plan.seed, "alike": list(plan.alike), "loaders_epoch": self.loaders_epoch}
+        if (ranks := self.round.ranks) is not None:
+            state["short_round"] = {"number": self.trainer.fit_loop.total_batch_idx, "ranks": list(ranks)}
+        return state
 
     def load_state_dict(self, record: dict[str, Any]) -> None:
         self.streams.adopt(record["seed"], record.get("alike") if record["world"] == self.context.world_size else None)
-        self._resumed = True
+        self._resumed, short = True, record.get("short_round")
+        was_idle = short and record["world"] == self.context.world_size and self.context.rank not in short["ranks"]
+        self._resumed_stand_in = short["number"] if short and was_idle else None
         if self.batches is None or names.reload_period(self.trainer):
             self.loaders_epoch = record["loaders_epoch"]
 
@@ -183,11 +206,13 @@ class DataAdapter(Adapter):
     def _make_iterator(self) -> None:
         trainer, sources, self._sources = self.trainer, self._sources, None
         assert sources is not None
+        self._setting_up.undo()
         self._was_estimated = not trainer.optimizers  # only estimated_stepping_batches asks this early
         loader = names.combined_loader(trainer.fit_loop)
         mode, limit = names.loader_mode(loader), trainer.limit_train_batches
         plan, control = self.streams.plan, self.context.control
-        self.batches = loader.batches = EpochBatchIterator(sources, mode, row_limit(plan, limit), control, self._said)
+        rows, when_dry = row_limit(plan, limit), uneven_data.when_dry(self.context)
+        self.batches = loader.batches = EpochBatchIterator(sources, mode, rows, control, self._said, when_dry)
         if plan.step:
             self._steps = StepRounds(self.batches, mode, limit)
             self.batches.say(accumulation.describe_idling(plan.step, plan.world), warn=False)
@@ -213,13 +238,15 @@ class DataAdapter(Adapter):
         trainer, batches = self.trainer, self._steps or self.iterator
         window = trainer.accumulate_grad_batches
         if self.epoch_is_over:
-            self.epoch_is_over, length = False, batches.length and names.batches_begun(trainer)
+            self.epoch_is_over, batches.ended_early = False, self.iterator.ended_early
+            length = batches.length if batches.ended_early else batches.length and names.batches_begun(trainer)
         else:
             plan = replace(self.streams.plan, epoch=names.data_epoch(trainer))
             batches.open(plan, window, self._was_estimated or bool(trainer.lr_scheduler_configs))
-            length = batches.length
+            length, self._short_steps = batches.length, None
         self._length.tell(trainer, length, window if self.options.invariant else 1)
         fetcher, first = names.fetcher(trainer.fit_loop), batches.read
+        names.combined_loader(trainer.fit_loop).fetcher = fetcher
         iter(fetcher)
         fetcher.fetched += first
 

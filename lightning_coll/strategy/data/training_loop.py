@@ -1,5 +1,6 @@
 """Makes the fit loop take its batches from an `EpochBatchIterator`, whose length may differ from epoch to epoch."""
 
+import inspect
 import math
 from typing import Any
 
@@ -21,6 +22,8 @@ class ResumableCombinedLoader(CombinedLoaderBase):
     rounds: EpochBatchIterator | StepRounds
     """What the loop reads: ``batches`` itself, unless ranks idle in each step."""
 
+    fetcher: Any
+
     def __reduce__(self) -> tuple:
         return CombinedLoader, ([],)  # it is under way, and a copy of the Trainer has no use for it
 
@@ -33,7 +36,10 @@ class ResumableCombinedLoader(CombinedLoaderBase):
         return self.rounds.length
 
     def __next__(self) -> tuple[Any, int, int]:
-        return tree_unflatten(next(self.rounds), names.loader_spec(self)), self.rounds.read - 1, 0
+        batches = next(self.rounds)
+        if self.rounds.ended_early:  # so that Lightning takes it for the last, and steps
+            self.fetcher.length = self.rounds.read
+        return tree_unflatten(batches, names.loader_spec(self)), self.rounds.read - 1, 0
 
     def taken_after(self, rounds: int) -> int:
         """How many batches every rank has used up after so many rounds."""
@@ -62,14 +68,18 @@ class EpochLength:
             trainer.val_check_batch = max(1, int(length // unit * interval)) * unit
 
 
+def takes_iterator(trainer: Trainer) -> bool:
+    return "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters
+
+
 def end_short_epoch(trainer: Trainer, batches: EpochBatchIterator | StepRounds) -> None:
     """Lightning validates and steps the epoch's schedulers at the batch that it expects to be the last.
 
     Where a loader's length was too high, that batch never comes. Reading ahead would tell, but data that is made from
-    the model's latest weights would then be a step behind.
+    the model's latest weights would then be a step behind. If uneven data has told, only the validation is left.
     """
     loop, done = trainer.fit_loop.epoch_loop, names.batches_begun(trainer)
-    early = batches.ended_early and not names.at_last_batch(trainer)
+    early = batches.ended_early
     if not done or batches.length is None or not (early or done == batches.length):
         return
     interval, given = trainer.val_check_batch, getattr(trainer, "val_check_interval", None)
@@ -92,6 +102,6 @@ def end_short_epoch(trainer: Trainer, batches: EpochBatchIterator | StepRounds) 
             names.logger_step.set(trainer, names.logger_step(trainer) + 1)
         trainer.training = True
         names.first_loop_iter.set(trainer, first_loop_iter)
-    if early:
+    if early and not names.at_last_batch(trainer):
         loop.batch_progress.is_last_batch = True
         loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)

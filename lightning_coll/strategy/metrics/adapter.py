@@ -30,7 +30,7 @@ from lightning_coll.strategy.metrics.evaluation import Evaluation
 from lightning_coll.strategy.metrics.logged_values import LoggedValues
 from lightning_coll.strategy.metrics.monitors import Monitors
 from lightning_coll.strategy.metrics.should_stop import ShouldStop
-from lightning_coll.strategy.metrics.stand_ins import REPEAT, StandIns
+from lightning_coll.strategy.metrics.stand_ins import StandIns
 from lightning_coll.strategy.metrics.step_plan import Point, StepPlan
 
 log = get_logger(__name__)
@@ -156,8 +156,7 @@ class MetricsAdapter(Adapter):
     def _log(self, results: Any, proceed: Callable[..., None], fx: str, name: str, value: Any, **options: Any) -> None:
         values, stand_ins = self._values[id(results)], self._stand_ins
         if stand_ins is not None and stand_ins.is_active and results.training:
-            with stand_ins.step_value_kept(results, f"{fx}.{name}"):
-                has_step = values.log(proceed, REPEAT, fx, name, value, options)
+            has_step = stand_ins.log(values, proceed, fx, name, value, options)
         else:
             has_step = values.log(proceed, self._evaluation.batch, fx, name, value, options)
         if not (has_step and results.training):
