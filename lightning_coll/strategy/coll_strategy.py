@@ -168,7 +168,7 @@ class CollStrategy(DDPBase):
         self.watchdog = WatchdogAdapter(context, self.recovery, self.process.run_folder, self.hydra_jobs.runs_a_sweep)
         self.data = DataAdapter(context, self.parallel)
         self.evaluation = Evaluation(context)
-        self.metrics = MetricsAdapter(context, self.evaluation)
+        self.metrics = MetricsAdapter(context, self.evaluation, self.data.is_stand_in)
         preemption = PreemptionAdapter(context, self.checkpoints.flush)
         context.is_failing = self.recovery.is_failing
         self._adapters: list[Adapter] = [
