@@ -69,10 +69,10 @@ class Drill:
         if has_ended := codes == [0] * len(codes):
             found["wrong digests"] += progress.last_digest.decode() != self.digest
             found["leftover files"] += len(list(folder.glob("checkpoints/.*.tmp")))
-        line = f"{len(codes)} ranks, steps {newest} to {min(progress.finished[: len(codes)])}"
+        finished = max(min(progress.finished[: len(codes)]), newest)
+        line = f"{len(codes)} ranks, steps {newest} to {finished}"
         if progress.struck:
             fault = waiting.pop()
-            finished = max(min(progress.finished[: len(codes)]), newest)
             outcome = Outcome(fault, max(finished - _newest(steps), 0), _excuse(fault, progress))
             self.outcomes.append(outcome)
             found["needless losses"] += bool(outcome.lost and not outcome.excuse)
