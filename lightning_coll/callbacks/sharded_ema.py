@@ -68,6 +68,11 @@ class ShardedEMA(Callback):
         """Whether a whole checkpoint needs every rank. Once training has ended, each has the average in its module."""
         return self._average is not None and self._is_shared and not self._has_ended
 
+    @property
+    def is_swapped(self) -> bool:
+        """Whether the module holds the average, so that a save must rebuild the trained weights."""
+        return self._average is not None and self._average.is_swapped
+
     def averaged_buffers(self) -> dict[str, Tensor]:
         """For the strategy, which treats them as it does the module's own."""
         return self._average.buffers() if self._average is not None else {}
