@@ -32,6 +32,7 @@ from lightning_coll.engines.parallel.sharded_update import ShardedUpdate, has_fo
 from lightning_coll.errors import CollError, ConfigError
 from lightning_coll.process.call_site import user_line
 from lightning_coll.process.logs import get_logger
+from lightning_coll.process.versions import SCRIPT_MODULE
 from lightning_coll.ranks import get_global_rank
 
 log = get_logger(__name__)
@@ -129,7 +130,9 @@ class BucketedSync(GradSync):
             self.update.close()
         self.reducer.close(keep_last)
         if self.master_update:
-            self.master_update.close()
+            scripted = [layer for layer in self._module.modules() if isinstance(layer, SCRIPT_MODULE)]
+            in_python = self.reducer.names.keys() - {param for layer in scripted for param in layer.parameters()}
+            self.master_update.close(renewable=in_python if keep_last else ())
         self._comm_hook.close()
 
     def _say(self, message: str, level: int = logging.INFO, speaker: int = 0) -> None:

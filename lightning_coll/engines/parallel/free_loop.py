@@ -19,6 +19,7 @@ from lightning_coll.comm.groups import groups
 from lightning_coll.engines.parallel import replicas
 from lightning_coll.engines.parallel.autograd import nodes_of
 from lightning_coll.engines.parallel.data_parallel import DataParallel
+from lightning_coll.engines.parallel.masters import masters_of
 from lightning_coll.engines.parallel.options import LoopTraits, ParallelOptions
 from lightning_coll.engines.parallel.placeholder import Placeholder
 from lightning_coll.errors import CollError
@@ -127,6 +128,7 @@ class FreeLoop:
 
     def add(self, models: Sequence[Replica], optimizers: Sequence[Optimizer]) -> None:
         """Collective."""
+        masters = self.core.masters if self.core else None
         self.close()
         if self._has_trained:
             gc.collect()
@@ -143,6 +145,9 @@ class FreeLoop:
             is_manual=lambda: True, gradient_readers=readers, shards_when_manual=True, shares_outsiders=False
         )
         core = DataParallel(modules, optimizers, self._options, self._device, loop)
+        if core.masters:
+            for earlier in [*([masters] if masters else []), *map(masters_of, modules)]:
+                core.masters.take_over(earlier)
         core.check_module()
         core.setup_module()
         core.setup_optimizers(scales_loss=self._scaler is not None)
@@ -244,7 +249,7 @@ class FreeLoop:
                 "them by it all the same, pass error_if_nonfinite=False."
             )
         self.core.bucketed.clip_shards(params, norm, limit)
-        return norm.to(params[0].dtype.to_real())
+        return norm.to((params[0].grad_dtype or params[0].dtype).to_real())
 
     def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None, run: Callable[..., Any]) -> Any:
         """``run(**keywords)`` steps. It gets a closure only if user code gave one, since a GradScaler takes none."""

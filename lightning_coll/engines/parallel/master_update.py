@@ -1,6 +1,6 @@
 """Shows the user's optimizer float32 masters in place of its bf16 parameters, for the length of its step."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -60,9 +60,7 @@ class MasterUpdate:
         for param in params:
             if needs_master(param) and param.is_leaf and param not in self._widened:
                 self._widened.add(param)
-                gradient, param.grad = param.grad, None
-                param.grad_dtype = torch.float32
-                param.grad = None if gradient is None else gradient.float()
+                _set_grad_dtype(param, torch.float32)
 
     def attach(self, optimizer: Optimizer, names: Mapping[Tensor, str]) -> None:
         """Call again whenever its parameters have changed."""
@@ -101,13 +99,17 @@ class MasterUpdate:
         finally:
             self._widens_state = True
 
-    def close(self) -> None:
+    def close(self, renewable: Container[Tensor]) -> None:
+        """No graph that is still to be used, and no C++ code, may hold the ``renewable`` parameters."""
         self.restore()
         self._hooks.close()
         self._attached.clear()
         self._step_hooks.clear()
         while self._widened:
-            _reset_grad_dtype(self._widened.pop())
+            param = self._widened.pop()
+            _set_grad_dtype(param, param.dtype)
+            if param in renewable:
+                _unset_grad_dtype(param)
 
     # A step on whole masters
 
@@ -177,12 +179,18 @@ def _as_float32(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
+def _set_grad_dtype(param: Tensor, dtype: torch.dtype) -> None:
+    gradient, param.grad = param.grad, None
+    param.grad_dtype = dtype
+    param.grad = None if gradient is None else gradient.to(dtype)
+
+
 @torch.inference_mode(False)
-def _reset_grad_dtype(param: Tensor) -> None:
+def _unset_grad_dtype(param: Tensor) -> None:
     """Once it is set, it no longer follows ``Module.to``, and only a new tensor has it unset."""
     gradient = param.grad
     _swap(param, param.detach().requires_grad_(param.requires_grad))
-    param.grad = None if gradient is None else gradient.to(param.dtype)
+    param.grad = gradient
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if (hooks := getattr(param, name)) is not None:
             setattr(param, name, hooks)  # which registers them with the new tensor

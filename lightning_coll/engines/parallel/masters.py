@@ -77,6 +77,9 @@ class Masters:
                 self._replace(param, param.data.to("cpu", torch.float32))
 
     def take_over(self, other: "Masters") -> None:
+        """Leave ``other`` empty."""
+        for param in other.held.keys() | other.cuts.keys():
+            self._forget(param)
         for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True):
             mine.update(theirs)
             theirs.clear()
@@ -253,6 +256,9 @@ class Masters:
         """The cut masters, whole and in host memory on the first rank. Collective."""
         params = [param for param in self.cuts if self._fits(param)]
         return self._gather(params, fresh_tensor if groups.world.rank == 0 else None)
+
+    def has_weights_in(self, state: Mapping[str, Any]) -> bool:
+        return not ({_place(param) for param in self._names} - {None}).isdisjoint(map(_place, state.values()))
 
     @torch.no_grad()
     def widen(self, state: MutableMapping[str, Any], gathered: Mapping[Tensor, Tensor]) -> None:
