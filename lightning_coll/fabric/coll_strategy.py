@@ -19,6 +19,7 @@ from lightning_coll.comm.groups import groups
 from lightning_coll.engines.metrics import tensors
 from lightning_coll.engines.options import Options
 from lightning_coll.engines.parallel.free_loop import FreeLoop, Progress, Replica
+from lightning_coll.engines.parallel.masters import check_precision, masters_of
 from lightning_coll.engines.parallel.replicas import check_same_shapes
 from lightning_coll.engines.process.cpus import Cpus
 from lightning_coll.engines.process.determinism import DeterministicMode
@@ -135,6 +136,9 @@ class CollStrategy(DDPBase):
         self._connection.choose_environment(self, DDPBase.replace_environment)
         Cpus(self.options, self._undo).check(self.num_processes)
         self._determinism.note_script_mode()
+        if self.options.master_weights:
+            check_precision(self.precision.precision)
+            vars(self.precision)["convert_module"] = partial(_seed_and_convert, self.precision)
         self._hydra_folder = hydra_folder()  # a spawned rank is not inside Hydra
         if self.options.start_method != "popen":
             vars(self.launcher)["launch"] = partial(_launch, self.launcher)
@@ -322,6 +326,11 @@ def _read_options(arguments: Mapping[str, Any], others: Mapping[str, Any]) -> Op
     if options.grad_sync == "local_sgd":
         refuse("grad_sync='local_sgd'", _LOCAL_SGD)
     return options
+
+
+def _seed_and_convert(precision: Precision, module: nn.Module) -> nn.Module:
+    masters_of(module).seed(module)
+    return type(precision).convert_module(precision, module)
 
 
 def _launch(launcher: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
