@@ -13,6 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_coll.comm.calls import Turn, take_turn, waiting
+from lightning_coll.comm.cargo import Cargo
+from lightning_coll.comm.control import ControlChannel
 from lightning_coll.comm.dissemination import timeout_of
 from lightning_coll.process.versions import all_gather_single, reduce_scatter_single
 
@@ -84,6 +86,10 @@ class _Swap(NamedTuple):
             work.wait(self.timeout)
 
 
+class _Carried(NamedTuple):
+    wait: Callable[[], None]
+
+
 class Communicator:
     """The data channel of one group, for its members. With no process group there is one rank."""
 
@@ -96,6 +102,8 @@ class Communicator:
         self.rank = 0 if process_group is None else dist.get_rank(process_group)
         self.size = len(self.ranks)
         self.is_gloo = process_group is None or dist.get_backend(process_group) == "gloo"
+        self.carrier: ControlChannel | None = None
+        """While this is set, alike on all members, a small swap goes with that channel's next frame."""
 
     def all_reduce(self, flat: Tensor, label: str, op: Any = dist.ReduceOp.SUM) -> Transfer:
         """Reduce ``flat`` in place."""
@@ -175,6 +183,8 @@ class Communicator:
 
     def _swap(self, outgoing: Any, incoming: Any) -> list[Any]:
         """Send ``outgoing[peer]`` to each peer, and receive ``incoming[peer]``."""
+        if self.carrier is not None and self.carrier.has_room(outgoing[0].nbytes):
+            return [_Carried(self.carrier.load(Cargo(outgoing[1 - self.rank], incoming[1 - self.rank])))]
         group, peers = self.process_group, [(self.rank + step) % self.size for step in range(1, self.size)]
         assert group is not None
         receives = [group.recv([incoming[peer]], peer, _TAG) for peer in peers]
