@@ -17,7 +17,7 @@ from lightning_coll.engines.checkpoints.format import FORMAT_VERSION, STATE_KEY
 from lightning_coll.engines.checkpoints.snapshot import Snapshots, pack
 from lightning_coll.engines.parallel.free_loop import FreeLoop
 from lightning_coll.engines.parallel.masters import Masters
-from lightning_coll.engines.parallel.sharded_state import guard_of, is_sharded
+from lightning_coll.engines.parallel.sharded_state import sharded_guards
 from lightning_coll.fabric import lightning_names as names
 from lightning_coll.fabric.common.checkpoint_plugin import CheckpointPlugin, write_errors
 from lightning_coll.process.garbage import collector_paused
@@ -35,8 +35,8 @@ def save(
             state = {**state, **optimizers}
             ours = {STATE_KEY: {"version": FORMAT_VERSION, **loop.core.state_dict(list(optimizers.values()))}}
         for nested in filter(loop.knows, tree_leaves(state)):  # Fabric pickles it as it is, on rank 0 alone
-            if is_sharded(nested):
-                guard_of(nested).whole()
+            for guard in sharded_guards(nested):
+                guard.whole()
     checkpoint = ddp.state_dicts(state, filters or {}) | ours
     if loop is not None and loop.core is not None and loop.core.masters:
         _put_masters_in(checkpoint, loop.core.masters)

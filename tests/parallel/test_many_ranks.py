@@ -87,10 +87,10 @@ class Counted(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def operations_per_bucket(world, options):
+def operations_per_bucket(world, options, kind=torch.optim.SGD):
     """In a steady step of two batches, with clipping. Those of the model's own passes are left out."""
     module = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(4)))
-    optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
+    optimizer = kind(module.parameters(), lr=0.1)
 
     def step(backward, no_sync):
         optimizer.zero_grad()
@@ -128,3 +128,8 @@ def test_only_the_invariant_sum_takes_more_operations_on_more_ranks(options, per
     ((few, many),) = run_ranks(lambda: [operations_per_bucket(world, options) for world in (8, 512)], 1)
     assert few > 0
     assert many - few == per_rank * (512 - 8)
+
+
+def test_whole_tensors_take_no_more_operations_on_more_ranks():
+    ((few, many),) = run_ranks(lambda: [operations_per_bucket(n, SHARDED, torch.optim.Muon) for n in (8, 512)], 1)
+    assert 0 < many <= few

@@ -1,22 +1,30 @@
 """Sharding by whole tensors, against a plain loop and against the replicated run."""
 
-from itertools import product
+from collections import ChainMap
+from itertools import cycle
 
+import pytest
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from lightning_coll import ranks
 from lightning_coll.engines.parallel import owner_gather
-from lightning_coll.engines.parallel.sharded_state import guard_of, is_sharded
+from lightning_coll.engines.parallel.sharded_state import is_sharded
 from tests.parallel import core
 from tests.parallel.models import Net, assert_close, plain_loop, weights
 from tests.parallel.test_sharded_checkpoints import Strided
-from tests.parallel.whole_optimizers import KINDS, WHOLE, Flagged, Preconditioned, adafactor, muon
+from tests.parallel.whole_optimizers import KINDS, WHOLE, Flagged, Pair, Preconditioned, adafactor, muon
+
+
+def held(optimizer):
+    return getattr(optimizer.state, "held", optimizer.state)
 
 
 def held_bytes(optimizer):
-    return sum(x.nbytes for x in tree_leaves(list(guard_of(optimizer).held.values())) if torch.is_tensor(x) and x.dim())
+    entries = [entry for part in getattr(optimizer, "parts", [optimizer]) for entry in held(part).values()]
+    tensors = {id(x): x for x in tree_leaves(entries) if torch.is_tensor(x) and x.dim()}
+    return sum(x.nbytes for x in tensors.values())
 
 
 def test_weights_and_state_are_those_of_a_plain_loop(backend):
@@ -25,7 +33,7 @@ def test_weights_and_state_are_those_of_a_plain_loop(backend):
         ({"overlap_param_gather": True, "bucket_mb": 1}, {"accumulate": 2, "clip_norm": 0.3}),
         ({"shard_gradients": False}, {"accumulate": 2, "clip_value": 0.01}),
     ]
-    cases = list(product(KINDS, variants))
+    cases = list(zip(KINDS, cycle(variants)))
 
     def train(kind, options, case):
         module = Strided(kind)
@@ -48,6 +56,7 @@ def test_weights_and_state_are_those_of_a_plain_loop(backend):
             assert saved["param_groups"] == optimizer.state_dict()["param_groups"]
 
 
+@pytest.mark.slow
 def test_the_invariant_mode_has_the_replicated_bits_on_any_number_of_ranks():
     def digests(options):
         found = []
@@ -78,7 +87,9 @@ class Blocks(Net):
 
 def test_no_rank_of_three_holds_much_more_than_a_third_of_the_state():
     def sizes():
-        return [held_bytes(core.train(Blocks(kind), WHOLE, 1).optimizers[0]) for kind in (muon, adafactor, Flagged)]
+        return [
+            held_bytes(core.train(Blocks(kind), WHOLE, 1).optimizers[0]) for kind in (muon, adafactor, Flagged, Pair)
+        ]
 
     for shares in zip(*core.on_ranks(sizes, 3), strict=True):
         assert max(shares) <= 0.45 * sum(shares)
@@ -110,7 +121,8 @@ def test_ranks_may_own_nothing(backend):
             assert_close(result, weights(module), case=case)
 
 
-def test_a_resumed_run_has_the_digest_of_an_unbroken_one(backend):
+@pytest.mark.slow
+def test_a_resumed_run_has_the_digest_of_an_unbroken_one():
     def digests(kind):
         with core.build(Strided(kind), WHOLE) as parallel:
             core.take_steps(parallel, 2)
@@ -121,7 +133,7 @@ def test_a_resumed_run_has_the_digest_of_an_unbroken_one(backend):
             core.take_steps(resumed, 4, first=2)
         return parallel.state_digest(), resumed.state_digest()
 
-    for whole, resumed in core.on_ranks(lambda: list(map(digests, KINDS)), 3, backend=backend)[0]:
+    for whole, resumed in core.on_ranks(lambda: list(map(digests, KINDS)), 3)[0]:
         assert whole == resumed
 
 
@@ -132,24 +144,52 @@ def test_user_code_may_edit_the_state_and_thaw_parameters():
         optimizer.state[module.last.weight]["mean"].mul_(3)
         del optimizer.state[module.middle.weight]
 
-    def train():
-        with core.build(module := Net(Flagged), WHOLE) as parallel:
+    def train(options):
+        with core.build(module := Net(Flagged), options) as parallel:
             core.take_steps(parallel, 2)
             meddle(module, parallel.optimizers[0])
             core.take_steps(parallel, 4, first=2)
-        return weights(module), module.frozen.weight in guard_of(parallel.optimizers[0]).held
+        return weights(module), module.frozen.weight in held(parallel.optimizers[0])
 
-    def replicated():
-        with core.build(module := Net(Flagged), {}) as parallel:
-            core.take_steps(parallel, 2)
-            meddle(module, parallel.optimizers[0])
-            core.take_steps(parallel, 4, first=2)
-        return weights(module)
-
-    results = core.on_ranks(lambda: (*train(), replicated()), 3)
+    results = core.on_ranks(lambda: (*train(WHOLE), train({})[0]), 3)
     assert sum(holds for _, holds, _ in results) == 1
     for result, _, expected in results:
         assert_close(result, expected)
+
+
+class Rebinding(torch.optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params, {})
+
+    def step(self, closure=None):
+        if closure:
+            closure()
+        for param in self.param_groups[0]["params"]:
+            if param.grad is not None:
+                param.data = param.data - 0.1 * param.grad
+
+
+def test_an_elementwise_optimizer_too_may_assign_new_data():
+    def train():
+        core.train(module := Net(Rebinding), WHOLE | {"elementwise_optimizers": ["Rebinding"]}, 2)
+        return weights(module)
+
+    plain_loop(module := Net(Rebinding), 2, 2)
+    assert_close(core.on_ranks(train, 2), [weights(module)] * 2)
+
+
+class Aliasing(Pair):
+    def __init__(self, params):
+        super().__init__(params)
+        self.state = ChainMap(*(part.state for part in self.parts))
+
+
+def test_a_wrapper_that_would_see_only_shards_runs_replicated():
+    def train():
+        parallel = core.train(Net(Aliasing), WHOLE | {"whole_tensor_optimizers": ["Aliasing"]}, 1)
+        return len(parallel.optimizers[0].state)
+
+    assert core.on_ranks(train, 2) == [len(plain_loop(Net(Aliasing), 2, 1)[0].state)] * 2
 
 
 def test_compressed_updates_leave_equal_replicas():

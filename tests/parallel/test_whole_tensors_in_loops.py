@@ -6,8 +6,8 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from torch import optim
 
+from lightning_coll.engines.parallel.digest import tree_digest
 from lightning_coll.engines.parallel.sharded_state import is_sharded
 from tests.fabric import kit
 from tests.harness import run_ranks
@@ -15,12 +15,7 @@ from tests.parallel.models import Net, assert_close, fit, plain_loop, weights
 from tests.parallel.parity import assert_parity
 from tests.parallel.test_optimizer_resume import scaled
 from tests.parallel.test_sharded_checkpoints import Strided, run
-from tests.parallel.whole_optimizers import WHOLE, Flagged, adafactor
-
-
-def two_optimizers(params):
-    params = list(params)
-    return optim.Muon([p for p in params if p.dim() == 2], lr=0.02), optim.AdamW([p for p in params if p.dim() != 2])
+from tests.parallel.whole_optimizers import WHOLE, Flagged, Pair, adafactor, two_optimizers
 
 
 class Manual(Net):
@@ -38,7 +33,7 @@ class Manual(Net):
 
 def test_muon_and_adamw_work_as_two_optimizers_and_as_one():
     def scenario(fit):
-        modules, found = [Manual(True), Manual(False), Net(Flagged)], []
+        modules, found = [Manual(True), Manual(False), Net(Flagged), Net(Pair)], []
         for module in modules:
             trainer = fit(module, batches=3)
             assert all(map(is_sharded, trainer.optimizers)) == (trainer.world_size > 1)
@@ -49,7 +44,7 @@ def test_muon_and_adamw_work_as_two_optimizers_and_as_one():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [adafactor, Flagged])
+@pytest.mark.parametrize("kind", [adafactor, Pair])
 def test_a_run_passes_through_modes_world_sizes_and_stock_ddp(kind):
     run(WHOLE | {"bucket_mb": 0.004}, 3, 1, kind, save="1.ckpt")
     run("stock", 2, 2, kind, "1.ckpt", "2.ckpt")
@@ -72,6 +67,7 @@ class Thaw(pl.Callback):
         module.frozen.requires_grad_(trainer.current_epoch > 0)
 
 
+@pytest.mark.slow
 def test_a_grad_scaler_and_a_late_parameter_resume_exactly():
     def digest(options, resume=None):
         callbacks = [
@@ -86,6 +82,24 @@ def test_a_grad_scaler_and_a_late_parameter_resume_exactly():
         return [digest({}), digest(WHOLE), digest(WHOLE, "epoch=0.ckpt"), digest(WHOLE, "epoch=1.ckpt")]
 
     assert len(set(run_ranks(digests, 2)[0])) == 1  # a sum of two has only one order
+
+
+def test_masters_go_to_the_owners_and_resume_exactly(backend):
+    def digest(kind, options, resume=None, **more):
+        options = options | {"master_weights": True, "bucket_mb": 0.01}
+        trainer = fit(Net(kind).float(), options, 2, False, resume, precision="bf16-true", **{"max_epochs": 2} | more)
+        assert is_sharded(trainer.optimizers[0]) == ("grad_sync" in options)
+        trainer.save_checkpoint(path := f"{trainer.max_epochs}.ckpt")
+        saved = torch.load(path, weights_only=True)
+        return tree_digest([saved["state_dict"], saved["optimizer_states"], weights(trainer.lightning_module)])
+
+    def check(kind, **more):
+        digest(kind, WHOLE | {"overlap_param_gather": True}, max_epochs=1, **more)
+        assert digest(kind, WHOLE, "1.ckpt", **more) == digest(kind, {}, **more)
+
+    reader = pl.Callback()
+    reader.reads_gradients = True
+    run_ranks(lambda: [check(Pair), check(Flagged, callbacks=[reader])], 2, backend=backend)
 
 
 def test_fabric_trains_and_resumes_as_under_ddp():
@@ -111,4 +125,4 @@ def test_fabric_trains_and_resumes_as_under_ddp():
         take(None, steps=[2], load="ours.ckpt", save="stock.ckpt")
         assert torch.equal(take(WHOLE, steps=[3], load="stock.ckpt"), take(None, steps=range(4)))
 
-    run_ranks(lambda: [check(make) for make in (two_optimizers, lambda params: [Flagged(params)])], 2)
+    run_ranks(lambda: [check(make) for make in (two_optimizers, lambda p: [Flagged(p)], lambda p: [Pair(p)])], 2)

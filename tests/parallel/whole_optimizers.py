@@ -86,6 +86,51 @@ class Preconditioned(optim.Optimizer):
         return loss
 
 
+def two_optimizers(params):
+    params = list(params)
+    return optim.Muon([p for p in params if p.dim() == 2], lr=0.02), optim.AdamW([p for p in params if p.dim() != 2])
+
+
+class Pair(optim.Optimizer):
+    """Holds torch's two optimizers, and saves them side by side."""
+
+    def __init__(self, params):
+        self.parts = two_optimizers(params)
+        super().__init__([group for part in self.parts for group in part.param_groups], {})
+
+    def step(self, closure=None):
+        loss = self.parts[0].step(closure)
+        self.parts[1].step()
+        return loss
+
+    def state_dict(self):
+        return {"state": {"parts": [part.state_dict() for part in self.parts]}, "param_groups": []}
+
+    def load_state_dict(self, saved):
+        for part, each in zip(self.parts, saved["state"]["parts"], strict=True):
+            part.load_state_dict(state_dict=each)
+        self.param_groups = [group for part in self.parts for group in part.param_groups]
+
+
+class Lender(optim.Optimizer):
+    """Lets torch's two optimizers work on its own state and groups."""
+
+    def __init__(self, params):
+        self.parts = two_optimizers(params)
+        super().__init__([group for part in self.parts for group in part.param_groups], {})
+        self.lend()
+
+    def lend(self):
+        for part, group in zip(self.parts, self.param_groups, strict=True):
+            part.state, part.param_groups = self.state, [group]
+
+    step = Pair.step
+
+    def load_state_dict(self, saved):
+        super().load_state_dict(saved)
+        self.lend()
+
+
 def muon(params):
     """Freezes what Muon cannot train."""
     params = [param.requires_grad_(param.requires_grad and param.dim() == 2) for param in params]
@@ -93,5 +138,5 @@ def muon(params):
 
 
 adafactor = partial(optim.Adafactor, lr=0.02, weight_decay=0.1)
-KINDS = [muon, adafactor, Flagged, Marked, Preconditioned]
-WHOLE = {"grad_sync": "reduce_scatter", "whole_tensor_optimizers": ["Flagged", "Marked", "Preconditioned"]}
+KINDS = [muon, adafactor, Flagged, Marked, Preconditioned, Pair, Lender]
+WHOLE = {"grad_sync": "reduce_scatter", "whole_tensor_optimizers": [kind.__name__ for kind in KINDS[2:]]}

@@ -14,7 +14,7 @@ from typing_extensions import override
 
 from lightning_coll.comm.control import ControlChannel
 from lightning_coll.comm.groups import groups
-from lightning_coll.engines.parallel import norms, replicas, sharded_state
+from lightning_coll.engines.parallel import norms, replicas, sharded_state, wrappers
 from lightning_coll.engines.parallel.all_ranks import all_come, meet_to_read
 from lightning_coll.engines.parallel.autograd import around_each_backward
 from lightning_coll.engines.parallel.buckets import USUAL_MB, Buckets, SparseGradient
@@ -29,6 +29,7 @@ from lightning_coll.engines.parallel.reducer import Reducer
 from lightning_coll.engines.parallel.replicas import parameters_of
 from lightning_coll.engines.parallel.sharded_grad_buffer import GatheredGradBuffer, ShardedGradBuffer
 from lightning_coll.engines.parallel.sharded_update import ShardedUpdate, has_foreign_hooks
+from lightning_coll.engines.parallel.state_dtypes import wrapped_optimizers
 from lightning_coll.errors import CollError, ConfigError
 from lightning_coll.process.call_site import user_line
 from lightning_coll.process.logs import get_logger
@@ -155,8 +156,9 @@ class BucketedSync(GradSync):
         reducer.on_host = {} if self.invariance else on_host
         replicas.broadcast([p for p in names if p not in reducer.names], groups.world.comm, "new parameters")
         holders: dict[int, int] = {}  # one bit for each optimizer
-        for number, (_, identities) in enumerate(outline):
-            holders |= {identity: holders.get(identity, 0) | 1 << number for identity in identities}
+        parts = [part for optimizer in optimizers for part in wrapped_optimizers(optimizer)] if self.update else []
+        for number, holder in enumerate([*optimizers, *parts]):
+            holders |= {id(param): holders.get(id(param), 0) | 1 << number for param in parameters_of(holder)}
         reducer.track(names, lambda param: holders.get(id(param), 0))
         if self.master_update:
             self.master_update.widen_gradients(names)
@@ -388,7 +390,10 @@ class BucketedSync(GradSync):
     def load_optimizer(self, optimizer: Optimizer, state: Mapping[str, Any]) -> None:
         if self.update is None or not self.update.covers(optimizer):
             return super().load_optimizer(optimizer, state)
+        wrappers.call(optimizer, "load_state_dict", partial(self._load_shares, self.update), state)
+
+    def _load_shares(self, update: ShardedUpdate, optimizer: Optimizer, state: Mapping[str, Any]) -> None:
         if state["state"]:  # else the first backward pass can still choose the buckets' order
             self.reducer.place()
         sharded_state.load_shares(optimizer, state, self.reducer.buckets)
-        self.update.attach(optimizer)
+        update.attach(optimizer)

@@ -129,8 +129,7 @@ class DataParallel:
         for optimizer in self.optimizers:
             if options.invariant and isinstance(optimizer, LBFGS):
                 refuse("LBFGS, which evaluates only each rank's last batch again", "Use another optimizer")
-            if isinstance(state := getattr(optimizer, "state", None), sharded_state.StateGuard):  # from an earlier run
-                optimizer.state = state.whole()  # type: ignore[assignment]
+            sharded_state.unguard(optimizer)  # from an earlier run
         if self.wrapper is not None:
             return
         comm, control = world.comm, world.control
@@ -356,8 +355,7 @@ class DataParallel:
         if not sharded_state.is_sharded(optimizer):
             return optimizer.state_dict()
         if self._is_alone():
-            with sharded_state.own_shares([optimizer]):
-                return {**optimizer.state_dict(), "state": {}}
+            return sharded_state.without_state(optimizer)
         return sharded_state.gather_state(optimizer, groups.world.control, empty)
 
     def state_dict(

@@ -75,6 +75,11 @@ class Layout:
         span, start = self.span(index), rank * self.shard_size
         return range(max(span.start - start, 0), min(span.stop - start, self.shard_size))
 
+    def holders(self, index: int) -> range:
+        """The ranks whose shards have some of tensor ``index``."""
+        span = self.span(index)
+        return range(span[0] // self.shard_size, span[-1] // self.shard_size + 1)
+
     def home(self, index: int) -> int:
         """The rank whose shard has the middle of tensor ``index``."""
         return (self.offsets[index] + self.sizes[index] // 2) // self.shard_size

@@ -1,15 +1,10 @@
-"""Which rank owns each tensor of an optimizer that needs whole ones, and how a tensor gets there from the shards."""
+"""Which rank owns each tensor of an optimizer that needs whole ones."""
 
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
 
 from torch import Tensor
-
-from lightning_coll.engines.parallel.layout import Layout
 
 
 class Owners(dict[Tensor, int]):
@@ -54,44 +49,3 @@ class Owners(dict[Tensor, int]):
 
 def _is_matrix(param: Tensor) -> bool:
     return param.dim() > 1
-
-
-@dataclass(frozen=True)
-class Route:
-    """One rank's part in the all-to-all that takes a bucket's tensors from its equal shards to their owners."""
-
-    pieces: dict[int, slice]
-    """Where the tensors that leave this rank's shard lie in it, in the order of their owners."""
-    to_owners: list[int]
-    """How many elements go to each rank."""
-    from_shards: list[int]
-    """How many come from each."""
-    arrivals: dict[int, slice]
-    """Where each of this rank's tensors lies in what it receives."""
-
-    @cached_property
-    def leaving(self) -> int:
-        return sum(self.to_owners)
-
-    @cached_property
-    def arriving(self) -> int:
-        return sum(self.from_shards)
-
-    @classmethod
-    def of(cls, layout: Layout, owners: Mapping[int, int], rank: int) -> "Route | None":
-        """``owners`` is by position. A tensor that lies within its owner's shard stays there. None if all do."""
-        moving = sorted((owner, i) for i, owner in owners.items() if len(layout.owned(i, owner)) < layout.sizes[i])
-        if not moving:
-            return None
-        pieces, to_owners, from_shards = {}, [0] * layout.shards, [0] * layout.shards
-        for owner, i in moving:
-            if piece := layout.in_shard(i, rank):
-                pieces[i] = slice(piece.start, piece.stop)
-                to_owners[owner] += len(piece)
-        own = [i for owner, i in moving if owner == rank]
-        for i in own:
-            span = layout.span(i)
-            for holder in range(span[0] // layout.shard_size, span[-1] // layout.shard_size + 1):
-                from_shards[holder] += len(layout.in_shard(i, holder))
-        starts = list(accumulate((len(layout.span(i)) for i in own), initial=0))
-        return cls(pieces, to_owners, from_shards, dict(zip(own, map(slice, starts, starts[1:]), strict=True)))

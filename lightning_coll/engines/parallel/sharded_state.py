@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from lightning_coll.comm.control import ControlChannel
 from lightning_coll.comm.groups import groups
-from lightning_coll.engines.parallel import owner_gather, state_gather
+from lightning_coll.engines.parallel import owner_gather, state_gather, wrappers
 from lightning_coll.engines.parallel.all_ranks import all_come, meet_to_read
 from lightning_coll.engines.parallel.buckets import Bucket, Buckets
 from lightning_coll.engines.parallel.replicas import to_host
@@ -107,15 +107,27 @@ def guard_of(optimizer: Optimizer) -> StateGuard:
     return state
 
 
+def unguard(optimizer: Optimizer) -> None:
+    """Leave it a plain, whole state. Collective if it is sharded."""
+    for part in wrappers.parts_of(optimizer):
+        if isinstance(state := getattr(part, "state", None), StateGuard):
+            part.state = state.whole()  # type: ignore[assignment]
+
+
 def is_sharded(optimizer: Optimizer) -> bool:
-    state = getattr(optimizer, "state", None)
-    return isinstance(state, StateGuard) and state.buckets is not None
+    return bool(sharded_guards(optimizer))
+
+
+def sharded_guards(optimizer: Optimizer) -> list[StateGuard]:
+    """Those that hold only a share: its own, or those of the optimizers that it wraps."""
+    states = [getattr(part, "state", None) for part in wrappers.parts_of(optimizer)]
+    return [state for state in states if isinstance(state, StateGuard) and state.buckets is not None]
 
 
 @contextmanager
 def own_shares(optimizers: Iterable[Optimizer]) -> Iterator[None]:
     """In this block ``optimizer.state`` is what this rank holds."""
-    cuts = [(guard_of(optimizer), guard_of(optimizer).buckets) for optimizer in optimizers if is_sharded(optimizer)]
+    cuts = [(guard, guard.buckets) for optimizer in optimizers for guard in sharded_guards(optimizer)]
     for guard, _ in cuts:
         guard.buckets = None
     try:
@@ -170,8 +182,18 @@ def gather_state(optimizer: Optimizer, control: ControlChannel, empty: state_gat
 
     ``empty(count, dtype)`` provides that memory, in tensors that each fill their storage.
     """
-    buckets = guard_of(optimizer).buckets
-    assert buckets is not None
+    return wrappers.call(optimizer, "state_dict", lambda part: _gather_state(part, control, empty))
+
+
+def without_state(optimizer: Optimizer) -> dict[str, Any]:
+    """What a rank can save of it alone."""
+    with own_shares([optimizer]):
+        return {**wrappers.call(optimizer, "state_dict", lambda part: {**part.state_dict(), "state": {}}), "state": {}}
+
+
+def _gather_state(optimizer: Optimizer, control: ControlChannel, empty: state_gather.Empty) -> dict[str, Any]:
+    if (buckets := guard_of(optimizer).buckets) is None:  # user code has read this part of a wrapper
+        return to_host(optimizer.state_dict())
     shard_state(optimizer, buckets)  # a parameter may have got its bucket since the last step
     with own_shares([optimizer]):
         local = optimizer.state_dict()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_coll.engines.parallel import wrappers
 from lightning_coll.engines.parallel.buckets import Bucket
 from lightning_coll.engines.parallel.master_update import StandIns
 from lightning_coll.engines.parallel.masters import Masters, needs_master
@@ -29,7 +30,7 @@ from lightning_coll.engines.parallel.shardable import (
 )
 from lightning_coll.engines.parallel.sharded_state import StateGuard, check_joinable, guard_of, is_sharded, shard_state
 from lightning_coll.engines.parallel.state_dtypes import wrapped_optimizers
-from lightning_coll.engines.parallel.whole_tensors import WholeTensors
+from lightning_coll.engines.parallel.whole_tensors import Held, WholeTensors
 from lightning_coll.process.garbage import collector_paused
 from lightning_coll.process.logs import get_logger
 
@@ -40,6 +41,10 @@ def has_foreign_hooks(optimizer: Optimizer) -> bool:
     """Whether other code has step hooks on ``optimizer``."""
     tables = [getattr(optimizer, f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post")]
     return any(not isinstance(getattr(hook, "__self__", None), ShardedUpdate) for t in tables for hook in t.values())
+
+
+def _declaration(kind: str, optimizer: Optimizer) -> str:
+    return f"{kind}_optimizers=[{type(optimizer).__name__!r}]"
 
 
 class ShardedUpdate:
@@ -71,29 +76,41 @@ class ShardedUpdate:
         self._targets: dict[Optimizer, tuple[int, list[Bucket]]] = {}
         self._whole: dict[Optimizer, WholeTensors] = {}
         self._open: list[tuple[ParamBuffer, list[Tensor | None]]] = []
+        self._memory: list[tuple[Tensor, Tensor]] = []
+        """What each parameter is to update, for an optimizer that may assign ``param.data`` instead."""
         self._checked: set[Optimizer] = set()
         self._depth = 0
 
     def try_attach(self, optimizer: Optimizer) -> str:
         """``attach``, or return why it must run replicated."""
-        name, params, reducer = type(optimizer).__name__, parameters_of(optimizer), self._reducer
         if not self.covers(optimizer):
-            if wrapped_optimizers(optimizer):
-                return "it wraps another optimizer"
-            is_whole = needs_whole_tensors(optimizer, self._options.whole_tensor_optimizers or ())
-            if not is_whole and not is_elementwise(optimizer, self._options.elementwise_optimizers or ()):
-                return (
-                    f"it is not known to be safe to shard. Pass elementwise_optimizers=[{name!r}] if it updates each "
-                    f"element on its own, or whole_tensor_optimizers=[{name!r}] if it so updates each tensor"
-                )
-            if on_host := [param for param in params if param in reducer.on_host and param.requires_grad]:
-                return f"{reducer.on_host[on_host[0]]!r} is in host memory"
-            if reason := unshardable(params, reducer.names):
+            parts, is_declared = wrapped_optimizers(optimizer), self._is_whole(optimizer)
+            if parts and not is_declared:
+                return f"it wraps other optimizers. To shard those, pass {_declaration('whole_tensor', optimizer)}"
+            if parts and not wrappers.lends_its_state(optimizer):
+                if reason := wrappers.inseparable(optimizer) or self._objection(parts):
+                    return reason
+                wrappers.take_apart(optimizer)
+            elif reason := self._objection([optimizer]):
                 return reason
-            if is_whole:
-                self._buckets.keep_whole(optimizer)
-        self.attach(optimizer)
+        for part in wrappers.parts_of(optimizer):
+            self.attach(part)
         return ""
+
+    def _is_whole(self, optimizer: Optimizer) -> bool:
+        return needs_whole_tensors(optimizer, self._options.whole_tensor_optimizers or ())
+
+    def _objection(self, optimizers: list[Optimizer]) -> str:
+        for optimizer in optimizers:
+            if not (self._is_whole(optimizer) or is_elementwise(optimizer, self._options.elementwise_optimizers or ())):
+                return (
+                    f"it is not known to be safe to shard. Pass {_declaration('elementwise', optimizer)} if that class "
+                    f"updates each element by itself, or {_declaration('whole_tensor', optimizer)} if each tensor"
+                )
+        params, reducer = [param for optimizer in optimizers for param in parameters_of(optimizer)], self._reducer
+        if on_host := [param for param in params if param in reducer.on_host and param.requires_grad]:
+            return f"{reducer.on_host[on_host[0]]!r} is in host memory"
+        return unshardable(params, reducer.names)
 
     def attach(self, optimizer: Optimizer) -> None:
         """Shard ``optimizer``'s steps. Call again whenever its parameters have changed."""
@@ -102,6 +119,8 @@ class ShardedUpdate:
             before = optimizer.register_step_pre_hook(self._before_step)
             after = optimizer.register_step_post_hook(self._after_step)
             self._hooks[optimizer] = before, after
+            if self._is_whole(optimizer):
+                self._buckets.keep_whole(optimizer)
         self.guard(optimizer)
 
     def guard(self, optimizer: Optimizer) -> StateGuard:
@@ -110,12 +129,11 @@ class ShardedUpdate:
         return guard
 
     def covers(self, optimizer: Optimizer) -> bool:
-        return optimizer in self._hooks
+        return all(part in self._hooks for part in wrappers.parts_of(optimizer))
 
     def stay_innermost(self, optimizer: Optimizer) -> None:
         """Keep our hooks between the user's, whenever those were added."""
-        if optimizer in self._hooks:
-            before, after = self._hooks[optimizer]
+        for before, after in filter(None, map(self._hooks.get, wrappers.parts_of(optimizer))):
             before.hooks_dict_ref().move_to_end(before.id)
             after.hooks_dict_ref().move_to_end(after.id, last=False)
 
@@ -133,7 +151,7 @@ class ShardedUpdate:
             if stepping in self._whole:
                 self._whole[stepping].restore()
         self._stand_ins.remove()
-        self._to_round = []
+        self._to_round, self._memory = [], []
         for weights, gradients in opened:
             weights.close()
             for param, gradient in zip(weights.bucket.params, gradients, strict=True):
@@ -171,6 +189,7 @@ class ShardedUpdate:
         if self._masters:
             self._masters.take_loaded(param for bucket in buckets for param in bucket.params)
         optimizer.state, self._stepping = self.guard(optimizer).held, optimizer  # type: ignore[assignment]
+        held: dict[Bucket, Held] = {}
         for bucket in buckets:
             if bucket not in self._weights:  # one at a time, or all the weights would exist twice
                 with collector_paused():
@@ -178,31 +197,38 @@ class ShardedUpdate:
             weights, params, owned = self._weights[bucket], bucket.params, self._reducer.grads.owned(bucket)
             self._open.append((weights, [param.grad for param in params]))
             weights.open(may_move=not self._has_graphs)
-            has_masters = self._masters is not None and self._show_masters(weights, self._masters)
+            masters = self._show_masters(weights, self._masters) if self._masters else None
             for param, piece in zip(params, owned[1] if owned else repeat(None), strict=False):
                 param.grad = piece
             if whole:
-                shard = owned[0] if owned and self._reducer.grads.is_sharded else None
-                whole.open(bucket, None if has_masters else weights.flat, self._open[-1][1], shard)
+                values = (bucket.shard_of(weights.flat), weights.flat) if masters is None else (masters, None)
+                gradient_shard = owned[0] if owned and self._reducer.grads.is_sharded else None
+                held[bucket] = Held(*values, self._open[-1][1], gradient_shard)
         if whole:
-            whole.narrow_groups(optimizer)
+            whole.borrow(optimizer, held)
+        if not (is_elementwise(optimizer) or needs_whole_tensors(optimizer)):
+            self._memory = [(param, param.data) for param in parameters_of(optimizer)]
 
-    def _show_masters(self, weights: ParamBuffer, masters: Masters) -> bool:
+    def _show_masters(self, weights: ParamBuffer, masters: Masters) -> Tensor | None:
+        """Returns their shard, if the bucket has any."""
         if not needs_master(weights.flat):
-            return False
+            return None
         bucket, rounded = weights.bucket, weights.bucket.shard_of(weights.flat)
         shard, pieces = masters.shard(bucket, rounded)
         self._to_round.append((rounded, shard))
         nothing = shard[:0]
         for param, piece in zip(bucket.params, pieces, strict=True):
             self._stand_ins.put(param, nothing if piece is None else piece)
-        return True
+        return shard
 
     @torch.no_grad()
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         self._depth -= 1
         if self._depth > 0:
             return
+        for param, data in self._memory:
+            if param.data_ptr() != data.data_ptr():
+                param.data = data.copy_(param)
         if optimizer in self._whole:
             self._whole[optimizer].give_back()
         for rounded, shard in self._to_round:
