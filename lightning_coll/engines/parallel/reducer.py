@@ -102,7 +102,7 @@ class Reducer:
         trainable = [name for param, name in self.names.items() if param.requires_grad]
         check_same(self._control, "trainable parameters", dict.fromkeys(trainable, "trainable"))
         if new := [param for param in self.names if param.requires_grad and self._lacks_bucket(param)]:
-            order = self._control.broadcast("order of gradients", arrival_order(new, loss))
+            order = self._control.broadcast("order of gradients", arrival_order(new, loss), self._control.ranks[0])
             self.buckets.add([new[i] for i in order], self._kind)
 
     def _lacks_bucket(self, param: Tensor) -> bool:
