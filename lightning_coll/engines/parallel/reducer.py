@@ -63,6 +63,8 @@ class Reducer:
         self._expected: dict[Bucket, int] = {}
         self._awaited: dict[Bucket, int] | None = None
         self._sent = 0
+        self._carried = 0
+        """1 if the last bucket goes with the round's control frame, which on gloo saves a message."""
         self._had_local = self._votes_last = self._holds = self._packs_ahead = self._came_late = False
 
     def use_buffer(self, grads: GradBuffer) -> None:
@@ -226,7 +228,12 @@ class Reducer:
         self._stream = None if device is None else torch.cuda.current_stream(device)
         self._order, self._expected, self._awaited = list(expected), expected, dict(expected)
         self._sent, self._had_local = 0, not self.is_settled
+        self._carried = int(bool(expected) and not self._votes_last and self._fits_a_frame(self._order[-1]))
         self._came_late = self.has_local = False
+
+    def _fits_a_frame(self, bucket: Bucket) -> bool:
+        is_direct = self.grads.comm_hook.comm.is_gloo and bucket.device.type == "cpu"
+        return is_direct and self._control.has_room(bucket.layout.size * bucket.dtype.itemsize)
 
     def abandon(self) -> None:
         """The pass has raised."""
@@ -247,7 +254,7 @@ class Reducer:
         """End the round and publish. Returns whether a gradient came late on any rank; ``settle`` then fetches it."""
         if self._votes_last:
             self._skip_untouched()
-        self._send_rest()
+        self._send_rest(self._control if self._carried else None)
         # The control channel comes first: it is what tells a rank that its peers are somewhere else.
         grads, edits = self.grads, self.grads.edits()
         values = [not any(grads.missing.values()), self._came_late, self.loss_code, self._strays, -self._strays]
@@ -306,7 +313,7 @@ class Reducer:
         if self._holds:
             return
         order = self._order
-        while self._sent < len(order) and awaited[order[self._sent]] <= 0 and self.others.are_over():
+        while self._sent < len(order) - self._carried and awaited[order[self._sent]] <= 0 and self.others.are_over():
             self._sent += 1
             with torch.no_grad(), self.others.own():
                 self.grads.send(order[self._sent - 1])
@@ -330,10 +337,14 @@ class Reducer:
             flags = [i < sure or awaited[bucket] != self._expected[bucket] for i, bucket in enumerate(order)]
             self._order = list(compress(order, self._control.any_of(self._call, flags)))
 
-    def _send_rest(self) -> None:
-        self._awaited = None
-        for bucket in self._order[self._sent :]:
-            self.grads.send(bucket)
+    def _send_rest(self, carrier: ControlChannel | None = None) -> None:
+        self._awaited, comm = None, self.grads.comm_hook.comm
+        try:
+            for bucket in self._order[self._sent :]:
+                comm.carrier = carrier if bucket is self._order[-1] else None
+                self.grads.send(bucket)
+        finally:
+            comm.carrier = None
 
     def _agree_on_missing(self, someone_has_all: bool) -> None:
         missing = self.grads.missing
