@@ -6,7 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from benchmarks.compare import bf16_kernels
 from benchmarks.compare.__main__ import main
 from benchmarks.compare.cases import CASES
 from benchmarks.compare.contenders import CONTENDERS, Contender
@@ -43,7 +45,7 @@ def test_the_command_writes_tables_json_and_a_chart(tmp_path):
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("name", ["validation", "shaped", "local_sgd", "invariant"])
+@pytest.mark.parametrize("name", ["validation", "shaped", "local_sgd", "invariant", "muon"])
 def test_each_mode_runs(name):
     code, cases = smoke(name, "--rounds", "1")
     assert code == 0, cases[name]["errors"]
@@ -61,6 +63,19 @@ def test_memory_scaling_and_quality_run():
     first, second = cases["quality"]["samples"]["val_loss"]["reduce_scatter"]
     assert first != second
     assert [first, second] == pytest.approx([math.log(256)] * 2, abs=0.2)  # two steps from a uniform guess at a byte
+
+
+def test_masters_run_beside_a_smaller_ddp():
+    code, cases = smoke("masters", "--ranks", "3")
+    assert code == 0
+    assert list(cases["masters"]["samples"]["steady_bytes"]) == ["tuned_ddp", "masters"]
+
+
+def test_the_tiled_product_is_torchs():
+    generator = torch.Generator().manual_seed(0)
+    base, left, right = (torch.randint(3, size, generator=generator) for size in [(300,), (260, 5), (5, 300)])
+    product = bf16_kernels.addmm(base.bfloat16(), left.bfloat16(), right.bfloat16(), beta=2, alpha=3)
+    assert torch.equal(product, (2 * base + 3 * left @ right).bfloat16())
 
 
 def test_a_contender_that_claims_to_be_exact_and_is_not_fails_the_run(monkeypatch):

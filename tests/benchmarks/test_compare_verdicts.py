@@ -45,8 +45,11 @@ def test_upper_bounds():
     peaks = {
         "whole_bytes": {"tuned_ddp": [100], "reduce_scatter": [60]},
         "above_baseline_bytes": {"tuned_ddp": [80], "reduce_scatter": [40]},
+        "steady_bytes": {"tuned_ddp": [50], "reduce_scatter": [35]},
     }
-    assert list(verdicts("memory", peaks).values()) == [("0.600", "missed"), ("0.500", "met")]
+    assert list(verdicts("memory", peaks).values()) == [("0.600", "missed"), ("0.500", "met"), ("0.700", "missed")]
+    peaks = {"steady_bytes": {"tuned_ddp": [100], "deepspeed_bf16": [25], "masters": [30]}}
+    assert list(verdicts("masters", peaks).values()) == [("0.300", "met"), ("1.200", "missed")]
     found = verdicts("gpu_waits", {"host_waits": {"all_reduce": [0], "overlap": [0.1]}})
     assert found["`all_reduce` host waits per step"] == ("0.000", "met")
     assert found["`overlap` host waits per step"] == ("0.100", "missed")

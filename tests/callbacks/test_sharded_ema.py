@@ -1,4 +1,5 @@
 import copy
+import functools
 import gc
 
 import lightning.pytorch as pl
@@ -49,6 +50,11 @@ class Net(pl.LightningModule):
 
     def val_dataloader(self):
         return DataLoader(self.data[:6], batch_size=6)
+
+
+class WholeTensors(Net):
+    def configure_optimizers(self):
+        return torch.optim.Adafactor([param for param in self.parameters() if param.requires_grad])
 
 
 class At(pl.Callback):
@@ -129,6 +135,7 @@ def test_arguments_skipped_steps_and_changes_mid_run_are_as_in_lightning():
         compare(SHARDED, more=lambda: [At(2, thaw)])
         compare({**MODES["overlap"], "compression": "bf16"})
         compare({"broadcast_buffers": False})
+        compare(MODES["overlap"], module=WholeTensors)
 
     run_ranks(run, 2)
 
@@ -180,6 +187,24 @@ def test_a_bf16_model_has_a_float32_average_that_resumes_exactly():
             module.trainer.save_checkpoint(name)
             assert_same(read(name)["state_dict"]["turned"], oracle.average)
             assert_same(module.turned.detach(), oracle.average.bfloat16())
+
+    run_ranks(run, 2)
+
+
+@pytest.mark.parametrize("mode", ["overlap", pytest.param("all_reduce", marks=pytest.mark.slow)])
+def test_the_masters_are_averaged_and_outlast_validation(mode):
+    def run():
+        masters, options = {**MODES[mode], "master_weights": True}, {"precision": "bf16-true", "max_steps": 4}
+        fit([save_at(step, f"{step}.ckpt") for step in range(1, 5)], masters, limit_val_batches=0, **options)
+        steps = [read(f"{step}.ckpt", WEIGHTS[:1])["state_dict"]["turned"] for step in range(1, 5)]
+        average = functools.reduce(lambda old, new: 0.8 * old + (1 - 0.8) * new, steps)
+        assert not torch.equal(steps[-1], steps[-1].bfloat16().float())
+        for name, resume, more in ("whole", None, [save_at(3, "mid.ckpt")]), ("resumed", "mid.ckpt", []):
+            module = fit([ShardedEMA(decay=0.8), *more, save_at(4, name)], masters, resume=resume, **options)
+            module.trainer.save_checkpoint(f"{name}-end", weights_only=True)
+            assert_same([read(name)[key]["turned"] for key in WEIGHTS[:2]], [average, steps[-1]])
+            assert_same(read(f"{name}-end", WEIGHTS[:1])["state_dict"]["turned"], average)
+            assert_same([module.validated[-1]["turned"], module.turned.detach()], [average.bfloat16()] * 2)
 
     run_ranks(run, 2)
 

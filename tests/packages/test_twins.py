@@ -99,7 +99,7 @@ def train(package, steps, folder, resume=None):
     saver = callbacks.RankZeroCheckpoint(dirpath=folder, every_n_train_steps=3, save_top_k=-1, filename="{step}")
     trainer = pl.Trainer(
         strategy=strategy(grad_sync="reduce_scatter", seed=1, pin_cpus=False),
-        callbacks=[saver, callbacks.NonFiniteGuard(), callbacks.ReplicaCheck()],
+        callbacks=[saver, callbacks.NonFiniteGuard(), callbacks.ReplicaCheck(), callbacks.ShardedEMA(decay=0.5)],
         devices=2,
         max_steps=steps,
         **SILENT,

@@ -1,8 +1,9 @@
 """One rank's piece of a tensor, and how the ranks' pieces are joined."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -55,6 +56,9 @@ class Piece:
         return data.as_strided((data.numel(),), (1,))
 
 
+P = TypeVar("P", bound=Piece)
+
+
 def dense_strides(tensor: Tensor) -> tuple[int, ...]:
     return (tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")).stride()
 
@@ -66,7 +70,7 @@ def copy_overlap(target: Tensor, target_start: int, source: Tensor, source_start
         target[first - target_start : last - target_start] = source[first - source_start : last - source_start]
 
 
-def join(own: dict[Piece, Tensor], world: int, call: str) -> Iterator[tuple[Piece, int, Tensor]]:
+def join(own: Mapping[P, Tensor], world: int, call: str) -> Iterator[tuple[P, int, Tensor]]:
     """Yield all elements of each piece's tensor, in stretches with their starts, from each rank's ``own``. Collective.
 
     A stretch is valid until the next one. Every element has one owner and the others send zeros, so a sum of integers
@@ -95,9 +99,9 @@ def join(own: dict[Piece, Tensor], world: int, call: str) -> Iterator[tuple[Piec
                 yield piece, start, part
 
 
-def _messages(pieces: Sequence[Piece], capacity: int) -> Iterator[list[tuple[Piece, int, int]]]:
+def _messages(pieces: Sequence[P], capacity: int) -> Iterator[list[tuple[P, int, int]]]:
     """Each is a list of tensors with a start and a count. All but the last are full."""
-    message: list[tuple[Piece, int, int]] = []
+    message: list[tuple[P, int, int]] = []
     room = capacity
     for piece in pieces:
         start, size = 0, piece.shape.numel()

@@ -16,6 +16,7 @@ from lightning_coll.engines.averaging.pieces import Piece, copy_overlap, dense_s
 from lightning_coll.engines.parallel.buckets import Bucket
 from lightning_coll.engines.parallel.data_parallel import DataParallel
 from lightning_coll.engines.parallel.layout import Layout, split
+from lightning_coll.engines.parallel.masters import Masters, needs_master
 from lightning_coll.engines.parallel.replicas import shared_parameters
 from lightning_coll.engines.parallel.shardable import is_plain
 from lightning_coll.errors import ConfigError
@@ -30,12 +31,19 @@ class _Entry(Piece):
 
     average: Tensor | None = None
     trained: Tensor | None = None
+    masters: Masters | None = None
 
     def read_average(self) -> Tensor:
         return self.read() if self.average is None else self.average
 
     def read_trained(self) -> Tensor:
-        return self.read() if self.trained is None else self.trained
+        if self.trained is not None:
+            return self.trained
+        if self.masters is None:
+            return self.read()
+        # Another span is that of an earlier fit, until this one's first update.
+        is_held = self.span and self.masters.owned(self.tensor) in (None, self.span)
+        return self.masters.read(self.tensor, self.span) if is_held else self.read().float()
 
 
 class ShardedAverage:
@@ -101,7 +109,7 @@ class ShardedAverage:
                 average.copy_(decay * average + (1 - decay) * entry.read().to(average.device))
         for run in split([len(entry.span) for entry in floats], _UPDATE_ELEMENTS):
             averages = [floats[i].read_average() for i in run]
-            news = [floats[i].read().to(average) for i, average in zip(run, averages, strict=True)]
+            news = [floats[i].read_trained().to(average) for i, average in zip(run, averages, strict=True)]
             torch._foreach_mul_(averages, decay)
             torch._foreach_add_(averages, torch._foreach_mul(news, 1 - decay))
 
@@ -116,8 +124,7 @@ class ShardedAverage:
             self._follow(core)
         self.is_swapped = True
         for entry in self._entries.values():
-            if entry.trained is None:
-                entry.trained = self._own_copy(entry.read())
+            entry.trained = self._own_copy(entry.read_trained())
             entry.write(entry.read_average(), entry.span.start)
             if entry.read_average().dtype == entry.tensor.dtype:
                 entry.average = None
@@ -143,6 +150,10 @@ class ShardedAverage:
     def finish(self, core: DataParallel | None) -> None:
         """Give the module the average for good, and leave the device. Collective."""
         self.swap_in(core)
+        if core is not None and core.masters is not None:
+            own = {entry: entry.read_average() for entry in self._entries.values() if entry.masters is not None}
+            for piece, start, values in join(own, self._world, "the masters' share of the averaged weights"):
+                core.masters.write(piece.tensor, start, values)
         for entry in self._entries.values():
             entry.average, entry.trained = entry.read_average().to("cpu", copy=True), None
         self.is_swapped = False
@@ -197,10 +208,11 @@ class ShardedAverage:
                 entry = entries[name] = _Entry(
                     tensor, tensor.shape, dense_strides(tensor), range(tensor.numel()), False
                 )
-            entry.tensor = tensor
+            has_master = isinstance(tensor, nn.Parameter) and needs_master(tensor)
+            entry.tensor, entry.masters = tensor, core.masters if core and has_master else None
             dtype = _wide(tensor.dtype)
             if entry.average is None:
-                entry.average = self._own_copy(entry.read(), dtype)
+                entry.average = self._own_copy(entry.read_trained(), dtype)
             entry.average = entry.average.to(self._device or tensor.device, dtype)
         self.moves += plan != self._plan and bool(self._plan)
         self._entries, self._plan = {name: entries[name] for name in tensors}, plan
@@ -217,7 +229,7 @@ class ShardedAverage:
         spans = {name: layout.owned(i, self._rank) for i, name in enumerate(loose)}
         entries = {name: entry for name, entry in self._entries.items() if not entry.is_cut}
         by_tensor = {entry.tensor: entry for entry in self._entries.values()}  # pruning renames a parameter
-        heirs: dict[Piece, _Entry] = {}
+        heirs: dict[_Entry, _Entry] = {}
         for name, shape, _ in plan:
             tensor = tensors[name]
             old = by_tensor.get(tensor, self._entries.get(name))
