@@ -82,15 +82,25 @@ class StepRounds:
         self._given[number] = Round(ranks, not is_real), own.number
         self._given.pop(number - 2, None)  # Lightning reads at most one ahead
         self.read += 1
+        if self.rows.is_uneven and self.read < (self.length or 0):
+            self._look_for_end(stop)
         return own.batches
+
+    def _look_for_end(self, stop: int) -> None:
+        """A last round must be known as such, or its step is never taken. Within a step the weights hold still."""
+        if stop % (self._plan.step or 1) and self.rows.read * self._plan.world == stop != self._end:
+            self._read_row(stop)
+        self.ended_early = stop == self._end
 
     def _read_row(self, start: int) -> None:
         plan, row = self._plan, self.rows.read
         if (batches := next(self.rows, None)) is None:
             self._end = row * plan.world
-            while self._end - 1 in self._holes:
-                self._end -= 1
             return
+        if (real := self.rows.round(row).ranks) is not None:
+            self._holes |= {row * plan.world + rank for rank in set(range(plan.world)).difference(real)}
+            if self.rows.total is not None:
+                self._end = self.rows.total if self._end is None else min(self._end, self.rows.total)
         own = _MicroBatch(plan.index(row), batches)
         self._spare = self._spare or _copied(own)
         if self._mode == "max_size":  # a loader that has ended within this row
@@ -101,10 +111,10 @@ class StepRounds:
 
     def _measure(self, most: int | None) -> None:
         plan, rows = self._plan, self.rows
-        if rows.length is None:
+        if rows.total is None:
             self.length = self._end = None
             return
-        ends = [rows.length * plan.world, *([] if most is None else [most])]
+        ends = [rows.total, *([] if most is None else [most])]
         dealt = [source.total() for source in rows.sources if isinstance(source, GlobalOrderSource)]
         if self._mode == "min_size":
             ends += dealt

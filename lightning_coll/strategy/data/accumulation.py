@@ -1,6 +1,5 @@
 """``micro_batches_per_step``, and the Trainer's settings that count the batches of one rank."""
 
-import inspect
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -12,6 +11,7 @@ from lightning_coll.engines.data.sharding import GlobalOrderSource, PreShardedSo
 from lightning_coll.engines.data.source import Source
 from lightning_coll.errors import ConfigError
 from lightning_coll.process.logs import get_logger
+from lightning_coll.strategy.data.training_loop import takes_iterator
 from lightning_coll.strategy.patches import Patches
 from lightning_coll.strategy.user_code import callbacks_of
 
@@ -29,7 +29,7 @@ def set_accumulation(trainer: Trainer, size: int) -> None:
             f"{option} is too few for {world} ranks: a micro-batch is never split, so {world - size} of them would "
             f"have no work in any step. Use at most {size} ranks, or raise it to {world} and lower the batch size."
         )
-    if size % world and _takes_iterator(trainer):
+    if size % world and takes_iterator(trainer):
         raise ConfigError(
             f"{option} leaves some of {world} ranks idle in a step's last round, which cannot be arranged while "
             f"training_step takes a dataloader_iter. Let it take a batch, or use a world size that divides {size}."
@@ -58,10 +58,6 @@ def describe_idling(size: int, world: int) -> str:
     ) + f" {fewest} ranks would need no more rounds." * (fewest < world)
 
 
-def _takes_iterator(trainer: Trainer) -> bool:
-    return "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters
-
-
 def convert_units(trainer: Trainer, patches: Patches, size: int) -> None:
     """Under invariance, counts of training batches are over all ranks, and must make whole steps."""
     if callbacks_of(trainer, StochasticWeightAveraging):
@@ -69,7 +65,7 @@ def convert_units(trainer: Trainer, patches: Patches, size: int) -> None:
             f"{_INVARIANT} cannot hold with StochasticWeightAveraging, whose last epoch changes the accumulation. "
             "Use the WeightAveraging callback, or deterministic=True."
         )
-    if _takes_iterator(trainer):
+    if takes_iterator(trainer):
         raise ConfigError(
             f"{_INVARIANT} must hand out the micro-batches itself, but training_step takes a dataloader_iter. "
             "Let it take a batch, or use deterministic=True."
