@@ -6,15 +6,16 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import proxy
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from typing_extensions import override
 
 from lightning_coll.engines.checkpoints.folders import list_files
-from lightning_coll.engines.checkpoints.storage import is_within
+from lightning_coll.engines.checkpoints.storage import exists, is_within
 from lightning_coll.engines.checkpoints.weights import find_non_finite
 from lightning_coll.process.logs import get_logger
-from lightning_coll.process.readers import flag, read_argument
+from lightning_coll.process.readers import flag, number, optional, read_argument
 from lightning_coll.strategy.coll_strategy import CollStrategy
 from lightning_coll.strategy.lightning_subclasses import CheckpointBase, read_logger_version
 
@@ -34,15 +35,22 @@ class RankZeroCheckpoint(CheckpointBase):
     """A :class:`~lightning.pytorch.callbacks.ModelCheckpoint`, with its arguments, that does not lose a run.
 
     Training waits only for a copy in host memory. Weights that are not finite are never saved. SIGTERM, Ctrl-C and
-    Slurm's requeue signal save ``last.ckpt``. ``ckpt_path="last"`` takes this run's newest whole checkpoint.
+    Slurm's requeue signal save ``last.ckpt``, and so do the other ranks when one fails. ``ckpt_path="last"`` takes
+    this run's newest whole checkpoint.
 
     Args:
         background: ``False`` makes training wait until each file is on disk.
+        rescue_timeout_s: How long the ranks that are left after a failure may take to save the last finished step.
+            ``None`` saves nothing then.
     """
 
-    def __init__(self, *args: Any, background: bool = True, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, background: bool = True, rescue_timeout_s: float | None = 300.0, **kwargs: Any
+    ) -> None:
         super().__init__(*args, **kwargs)
         self.background = read_argument(self, "background", background, flag)
+        limit = optional(number(float, 0, exclusive=True))
+        self.rescue_timeout_s = read_argument(self, "rescue_timeout_s", rescue_timeout_s, limit)
         self._saves: _HookSaves | None = None
         self._held_uploads: list[Callable[[], None]] | None = None
         self._non_finite_by_design: set[tuple[str, str]] = set()
@@ -149,6 +157,23 @@ class RankZeroCheckpoint(CheckpointBase):
         finally:
             self.save_last, self.save_weights_only, self._held_uploads = settings
         return self.last_model_path
+
+    def save_rescue(self, trainer: Trainer) -> str | None:
+        """As ``save_for_stop``, but it reads no monitor and tells no logger: the failed step may have touched both."""
+        if not self._weights_are_finite(trainer):
+            return None
+        counts = {"epoch": torch.tensor(trainer.current_epoch), "step": torch.tensor(trainer.global_step)}
+        for version in (None, *range(self.STARTING_VERSION, 10_000)):
+            path = self.format_checkpoint_name(counts, self.CHECKPOINT_NAME_LAST, ver=version)
+            if path == self.last_model_path or not exists(path):
+                break
+        earlier, self.last_model_path = self.last_model_path, path  # it is part of the state
+        try:
+            trainer.save_checkpoint(path, weights_only=False)
+        except BaseException:
+            self.last_model_path = earlier
+            raise
+        return path
 
     @override
     def may_remove(self, previous: str, current: str, stock_answer: bool) -> bool:

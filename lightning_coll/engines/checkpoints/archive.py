@@ -65,7 +65,8 @@ def save(checkpoint: dict[str, Any], path: str) -> None:
         finally:
             if writes.error is not None:  # torch reports only that its archive is at an unexpected position
                 raise writes.error
-        writes.finish(_COMMENT % (json.dumps(run).encode() if run else b"", time.time_ns()))
+        saved_at = checkpoint.get(STATE_KEY, {}).get("saved_at") or time.time_ns()
+        writes.finish(_COMMENT % (json.dumps(run).encode() if run else b"", saved_at))
 
     write_file(path, fill)
 

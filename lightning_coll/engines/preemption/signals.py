@@ -61,6 +61,7 @@ class StopSignals:
         patience_s: float = float("inf"),
     ) -> None:
         self.received: set[int] = set()
+        self.first_seen: dict[int, float] = {}
         self.patience_s = patience_s
         self._flag, self._notice, self._before_exit = flag, notice, before_exit
         self._previous: dict[int, Any] = {}
@@ -129,7 +130,7 @@ class StopSignals:
         self._flag(number)
 
     def _listen(self) -> None:
-        first_seen: dict[int, float] = {}
+        first_seen = self.first_seen
         pipe = select.poll()
         pipe.register(self._reader, select.POLLIN)
         while True:

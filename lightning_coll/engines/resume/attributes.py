@@ -86,7 +86,7 @@ def find(
                 continue
             found[inner := f"{path}/{key}"] = Slot(owner, key, value)
             if kind not in is_open:
-                is_open[kind] = _can_open(value) and not is_closed(value)
+                is_open[kind] = can_open(value) and not is_closed(value)
             if (
                 is_open[kind]
                 and id(value) not in seen
@@ -106,7 +106,7 @@ def slot_at(slots: Slots, path: str) -> Slot | None:
     return Slot(owner, key, None) if hasattr(owner, "__dict__") and not isinstance(owner, Tensor) else None
 
 
-def _can_open(value: Any) -> bool:
+def can_open(value: Any) -> bool:
     if isinstance(value, dict | list | tuple | SimpleNamespace | Namespace):
         return True
     if isinstance(value, Tensor | type | Iterator) or not hasattr(value, "__dict__"):

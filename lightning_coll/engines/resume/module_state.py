@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
 
@@ -56,6 +57,21 @@ class BufferCopies:
             for key, copy in self._copies.items()
             if key in live and not torch.equal(copy, live[key].to(copy.device))
         }
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Within the block, the layers have the copies for their buffers."""
+        live = {key: buffer for key, buffer in self._live().items() if key in self._copies}
+        try:
+            self._bind({key: self._copies[key] for key in live})
+            yield
+        finally:
+            self._bind(live)
+
+    def _bind(self, buffers: Mapping[str, Tensor]) -> None:
+        for key, buffer in buffers.items():
+            owner, name = self._places[key]
+            owner._buffers[name] = buffer
 
     def _live(self) -> dict[str, Tensor]:
         found = {key: owner._buffers[name] for key, (owner, name) in self._places.items() if name in owner._buffers}

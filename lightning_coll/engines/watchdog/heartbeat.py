@@ -83,6 +83,8 @@ class Alert(_Message):
     unreachable: str = ""
     """Ranks that will not read this, and must be ended by a neighbour: the silent, and the blamed outside a run."""
     failed: str = ""
+    lost: str = ""
+    """Ranks that are dead, or are about to be ended."""
 
 
 # Ranks are written as the kernel writes CPUs: (0, 1, 2, 5) is "0-2,5".

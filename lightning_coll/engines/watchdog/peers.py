@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -50,8 +51,11 @@ class PeerGroup:
         self.missed: set[tuple[int, str]] = set()
         """The runs and occasions on which they could not be brought together again."""
         self.on_end: Callable[[], object] | None = None
-        """Called on the watchdog's thread when the job ends, before any rank aborts its collectives."""
+        """Called on the watchdog's thread when the job ends, before any rank aborts; and before this one does."""
         self.aborted = False
+        self._aborting = threading.Lock()
+        self.lost: set[int] = set()
+        """The ranks that the report has given up."""
         self.ended = False
         """A report has ended the job."""
 
@@ -74,8 +78,12 @@ class PeerGroup:
 
     def abort(self) -> None:
         """End this rank's collectives. Its groups are of no further use."""
-        self.aborted = self.out_of_sync = True
-        abort_groups(TIMING.settle_s)
+        with self._aborting:
+            if not self.aborted:  # else it would hit those that were opened for a rescue
+                if on_end := self.on_end:
+                    on_end()
+                self.aborted = self.out_of_sync = True
+                abort_groups(TIMING.settle_s)
 
     def job_is_over(self) -> bool:
         """For use between runs. It may block on the store."""

@@ -191,6 +191,7 @@ class Watchdog:
             silent=pack_ranks(tuple(snapshot.silent)),
             unreachable=pack_ranks(tuple(snapshot.silent | (snapshot.in_state(State.OUTSIDE) & set(diagnosis.blamed)))),
             failed=pack_ranks(tuple(snapshot.in_state(State.FAILED))),
+            lost=pack_ranks(tuple(snapshot.gone | snapshot.silent)),
         )
         reply = monitor.reply if monitor.store_usable else None
         if reply and not monitor.ask(lambda: peers.store.announce(alert, reply.alert), TIMING.confirm_s):
@@ -234,6 +235,7 @@ class Watchdog:
             # A write that has itself run into the timeout gets no more time.
             hung = self._beat.writing and self._beat.idle_s >= self._hang_timeout_s
             patience_s = 0.0 if hung else max(TIMING.patience_s, self._hang_timeout_s)
+            self._peers.lost = set(unpack_ranks(alert.lost) | unpack_ranks(alert.unreachable))
             self._peers.ended = self._peers.out_of_sync = True
             self._shutdown = Shutdown(self._peers, self._interrupter, patience_s, self._monitor.store_usable)
             if on_end := self._peers.on_end:

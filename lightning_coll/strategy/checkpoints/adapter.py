@@ -3,7 +3,7 @@
 import os
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -47,7 +47,7 @@ class CheckpointAdapter(Adapter):
         self._reader = CheckpointReader(context, self._plugin)
         self._snapshots = Snapshots()
         self._jobs = BackgroundJobs(self._report_failure)
-        self._running = self._forks_ranks = False
+        self._running = self._forks_ranks = self._is_settled = False
         self._pending = False
         """Rank 0 has been given background work since the last flush. Equal on all ranks."""
         self._after_commit: list[Callable[[], None]] = []
@@ -61,7 +61,7 @@ class CheckpointAdapter(Adapter):
         self._forks_ranks = isinstance(ddp.launcher, names.ForkLauncher)
 
     def after_process_group(self) -> None:
-        events, self._running = self.context.events, True
+        events, self._running, self._is_settled = self.context.events, True, False
         events.read_checkpoint.around(Order.CHECKPOINTS, self._reader.read_chosen)
         events.read_checkpoint.before(Order.CHECKPOINTS, self.flush)
         # Before the state is gathered, not only before it is copied: else two snapshots would be in memory.
@@ -182,6 +182,16 @@ class CheckpointAdapter(Adapter):
             for action in actions:
                 action()
 
+    def share_run(self) -> None:
+        """Let any rank mark a file as this run's. Collective."""
+        self._reader.run = self.context.control.broadcast("the run's description", self._reader.run)
+
+    def settle(self) -> None:
+        """As ``flush``, with no other rank, and later saves wait for their write. A failed one has been logged."""
+        self._pending, self._after_commit, self._is_settled = False, [], True
+        with suppress(CheckpointError):
+            self._jobs.wait()
+
     # Writing
 
     def _save(self, prepare: Callable[[], tuple[dict[str, Any], bool]], path: Any, storage_options: Any) -> None:
@@ -207,7 +217,7 @@ class CheckpointAdapter(Adapter):
 
     def _in_background(self) -> bool:
         wanted = self._plugin.is_async if self._background is None else self._background
-        return wanted and self._running and not self.trainer.interrupted
+        return wanted and self._running and not self.trainer.interrupted and not self._is_settled
 
     def _take_snapshot(self, checkpoint: dict[str, Any]) -> tuple[dict[str, Any], bool]:
         background, is_ours = self._in_background(), self._plugin.is_stock()

@@ -1,6 +1,7 @@
 """Signals become an agreed stop: all ranks leave the loops at the same point, save, and exit."""
 
 import signal
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
@@ -72,6 +73,11 @@ class PreemptionAdapter(Adapter):
             self.context.control.stop_request = 0
         if not self.context.stopping and not self.trainer.interrupted:
             signals.pass_on()  # any came after the last agreement, and all is on disk
+
+    def seconds_since(self, number: int) -> float:
+        """0 if that signal has not come."""
+        now = time.monotonic()
+        return now - (self._signals.first_seen.get(number, now) if self._signals else now)
 
     def _requeue_signal(self) -> int | None:
         return submitit.warning_signal() or launchers.requeue_signal(self.trainer)
@@ -177,18 +183,18 @@ class PreemptionAdapter(Adapter):
         return isinstance(names.environment(self.trainer), LightningEnvironment) and self.trainer.num_nodes == 1
 
     def _would_resume_from_last(self) -> bool:
-        saver = self._saver()
+        saver = self.saver()
         return saver is not None and saver.resumed_last
 
-    def _saver(self) -> CheckpointBase | None:
-        """The one ``RankZeroCheckpoint`` that saves on a stop."""
+    def saver(self) -> CheckpointBase | None:
+        """The one ``RankZeroCheckpoint`` that saves on a stop or a failure."""
         callbacks = [] if self.trainer.fast_dev_run else self.trainer.checkpoint_callbacks  # type: ignore[attr-defined]
         savers = [callback for callback in callbacks if isinstance(callback, CheckpointBase)]
         return min(savers, key=lambda one: (one.save_weights_only, not one.save_last), default=None)
 
     def would_save(self) -> bool:
         """Whether a stop would write a checkpoint now."""
-        return self._has_work_to_save() and bool(self._saver() or self._requeue_signal())
+        return self._has_work_to_save() and bool(self.saver() or self._requeue_signal())
 
     def _has_work_to_save(self) -> bool:
         # The learning-rate finder swaps the callbacks out while it trains weights that it will throw away.
@@ -199,7 +205,7 @@ class PreemptionAdapter(Adapter):
         if not self._has_work_to_save():
             return "There was no new training to save."
         trainer, paths = self.trainer, []
-        if saver := self._saver():
+        if saver := self.saver():
             if (path := saver.save_for_stop(trainer, uploads)) is None:
                 return "Nothing was saved."
             paths.append(path)

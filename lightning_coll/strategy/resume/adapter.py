@@ -16,6 +16,7 @@ from lightning_coll.engines.resume import data_position
 from lightning_coll.engines.resume.module_state import set_buffers, set_flags, without_modes
 from lightning_coll.engines.resume.packing import collect, pack, row, table
 from lightning_coll.engines.resume.position import AFTER, WITHIN, Position
+from lightning_coll.engines.watchdog.heartbeat import name_ranks
 from lightning_coll.process.logs import get_logger
 from lightning_coll.strategy import lightning_names as names
 from lightning_coll.strategy.adapter import Adapter
@@ -24,7 +25,7 @@ from lightning_coll.strategy.data.adapter import DataAdapter
 from lightning_coll.strategy.loop_events import Order
 from lightning_coll.strategy.parallel.adapter import ParallelAdapter
 from lightning_coll.strategy.resume import early_stop
-from lightning_coll.strategy.resume.epoch_totals import EpochTotals, for_saving
+from lightning_coll.strategy.resume.epoch_totals import EpochTotals, Totals, for_saving
 from lightning_coll.strategy.resume.last_gradients import gradients_to_save, set_gradients
 from lightning_coll.strategy.resume.loop_position import PositionTracker
 from lightning_coll.strategy.resume.old_records import Record, guessed, up_to_date
@@ -52,6 +53,8 @@ class ResumeAdapter(Adapter):
         """The saved record, from loading until the first epoch starts."""
         self._replay: Replay | None = None
         """From loading until the run is past the moment of the save."""
+        self.rescued: Record | None = None
+        """The record to save, while a rescue checkpoint is being written."""
         self._has_position = self._fitting = self._is_over = self._has_warned = False
 
     @override
@@ -71,28 +74,28 @@ class ResumeAdapter(Adapter):
         events.epoch_end_hooks.around(Order.RESUME, self._end_epoch)
         events.logging_epoch_end.before(Order.RESUME, self._end_restart)
         events.train_end_hooks.around(Order.RESUME, self._end_training)
-        self._totals, self._hooks = EpochTotals(events), UserHooks(events)
-        self._state = UserState(self.context, self._hooks, self._parallel, self._data.streams.begin)
-        self._snapshot = Snapshot(events, self._hooks, self._state, self._totals)
-        self._position = PositionTracker(events, self._snapshot, self._on_move)
+        self._totals, self.hooks = EpochTotals(events), UserHooks(events)
+        self.state = UserState(self.context, self.hooks, self._parallel, self._data.streams.begin)
+        self.snapshot = Snapshot(events, self.hooks, self.state, self._totals)
+        self.position = PositionTracker(events, self.snapshot, self._on_move)
         self._has_position = self._fitting = True
 
     @override
     def before_setup(self) -> None:
         if self._fitting:
-            self._state.after_loading()
+            self.state.after_loading()
 
     @override
     def after_setup(self) -> None:
         if self._fitting:
-            self._snapshot.note_flags()
+            self.snapshot.note_flags()
 
     @override
     def teardown(self) -> None:
         if self._fitting:
             self._fitting, self._replay = False, None
-            self._snapshot.close()
-            del self._hooks, self._state, self._totals
+            self.snapshot.close()
+            del self.hooks, self.state, self._totals
 
     # Following the loop
 
@@ -102,36 +105,36 @@ class ResumeAdapter(Adapter):
         if is_due and names.reload_period(trainer):
             if self._loaded is not None and self._replay is not None:
                 return self._replay.make_loaders(set_up)
-            self._state.note_reload(names.data_epoch(trainer))
+            self.state.note_reload(names.data_epoch(trainer))
         return set_up()
 
     def _start_epoch(self, hooks: Callable[[], None]) -> None:
         restarting = names.restarting(self.trainer)
         names.restarting.set(self.trainer, False)  # as start hooks found it in the run that never stopped
         if self._loaded is None:
-            self._position.start_epoch()
+            self.position.start_epoch()
         else:
             self._go_to_first_epoch(self._loaded)
         self.trainer.fit_loop.setup_data()  # as ``hooks`` would first, but a reload is not the hooks' doing
         if not self._has_begun:
-            self._snapshot.note_flags()
+            self.snapshot.note_flags()
         self._has_begun = True
-        if self._position.at.stage == WITHIN:  # the epoch was under way, and Lightning leaves them out
+        if self.position.at.stage == WITHIN:  # the epoch was under way, and Lightning leaves them out
             names.restarting.set(self.trainer, restarting)
             hooks()
         else:
-            self._snapshot.start_epoch()
-            with self._state.watching(self._position.at.epoch), self._rest_of(EPOCH_START):
+            self.snapshot.start_epoch()
+            with self.state.watching(self.position.at.epoch), self._rest_of(EPOCH_START):
                 hooks()
             self._replay = None
-        self._snapshot.look_again()
-        self._position.move(stage=WITHIN)
+        self.snapshot.look_again()
+        self.position.move(stage=WITHIN)
         if self._loaded is not None:  # a hook has run the learning-rate finder, which ends by loading a checkpoint
             self._go_to_first_epoch(self._loaded)
 
     def _on_move(self) -> None:
-        at = self._position.at
-        if self._snapshot.in_window and at.unfinished:
+        at = self.position.at
+        if self.snapshot.in_window and at.unfinished:
             self._replay = None
         if at.has_batches_left:
             self._data.iterator.forget_before(at.taken)
@@ -147,7 +150,7 @@ class ResumeAdapter(Adapter):
             names.restarting.set(self.trainer, False)
 
     def _end_training(self, hooks: Callable[[], None]) -> None:
-        self._snapshot.end_training()
+        self.snapshot.end_training()
         with self._forgiving("on_train_end"):
             hooks()
 
@@ -156,8 +159,8 @@ class ResumeAdapter(Adapter):
 
     def _forgiving(self, event: str) -> AbstractContextManager[None]:
         """Around hooks that may sum up batches, if this process has seen none."""
-        is_fresh = self._resumes_other_process and not self._snapshot.windows
-        return self._hooks.forgiving(event) if is_fresh else nullcontext()
+        is_fresh = self._resumes_other_process and not self.snapshot.windows
+        return self.hooks.forgiving(event) if is_fresh else nullcontext()
 
     # Saving
 
@@ -165,53 +168,66 @@ class ResumeAdapter(Adapter):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if not self._has_position or "lr_schedulers" not in checkpoint:  # it holds weights only
             return
-        if self._loaded is None:
-            checkpoint[STATE_KEY][_NAME] = self._record(self._position.at)
+        if self.rescued is not None:
+            checkpoint[STATE_KEY][_NAME] = self.rescued
+        elif self._loaded is None:
+            checkpoint[STATE_KEY][_NAME] = self._record(self.position.at)
         else:
-            ended = self._snapshot.has_ended or self._loaded["ended"]
-            checkpoint[STATE_KEY][_NAME] = {**self._loaded, "position": asdict(self._position.at), "ended": ended}
+            ended = self.snapshot.has_ended or self._loaded["ended"]
+            checkpoint[STATE_KEY][_NAME] = {**self._loaded, "position": asdict(self.position.at), "ended": ended}
 
     def _record(self, at: Position) -> Record:
-        context, trainer, snapshot = self.context, self.trainer, self._snapshot
-        alone = context.cut_off
-        control, hooks = None if alone else context.control, snapshot.hooks()
-        if at.stage == AFTER and at.last and hooks["owed"]:
+        context, trainer, alone = self.context, self.trainer, self.context.cut_off
+        control = None if alone else context.control
+        if at.stage == AFTER and at.last and self.snapshot.hooks()["owed"]:
             at = replace(at, stage=WITHIN)
-        (common, own), buffers = data_position.entries(self._data.batches, at), snapshot.buffers()
+        if trainer.training and not alone:
+            trainer.callback_metrics  # noqa: B018  it brings them up to date, which may take a collective
+        interrupted = control is not None and bool(control.agreed_stop)
+        shared = self.shared_state(at, interrupted, with_gradients=self._fitting and not alone)
+        shared["interrupted"] |= context.failing
+        held, common, own = self.own_state(at)
         if self.options.grad_sync == "local_sgd" or self.options.for_core().has_own_buffers:
-            own["buffers"] = buffers  # otherwise rank 0's are everyone's
-        # Bringing them up to date may take a collective.
-        metrics = trainer.callback_metrics if trainer.training and not alone else names.callback_metrics(trainer)
-        metrics = {name: value for name, value in metrics.items() if isinstance(value, Tensor)}
-        room = _ROOM_FOR_METRICS // context.world_size
-        totals, left_out = for_saving(snapshot.totals() if at.stage == WITHIN else {}, room)
-        if left_out and not self._has_warned and context.rank == 0:
+            own["buffers"] = shared["buffers"]  # otherwise rank 0's are everyone's
+        return self.joined(shared | common, *collect({"totals": self.totals(at), "held": held}, own, control))
+
+    def shared_state(self, at: Position, interrupted: bool, with_gradients: bool) -> Record:
+        """The entries that one rank gives for all."""
+        trainer, snapshot, hooks = self.trainer, self.snapshot, self.snapshot.hooks()
+        return {
+            **self._data.state_dict(),
+            "position": asdict(at),
+            "world": self.context.world_size,
+            "buffers": snapshot.buffers(),
+            "gradients": gradients_to_save(trainer, at) if with_gradients else {},
+            "switches": snapshot.flags(),
+            "schedule": if_changed(trainer, snapshot.schedule),
+            "metrics": {name: one for name, one in names.callback_metrics(trainer).items() if isinstance(one, Tensor)},
+            "hooks": hooks,
+            "stop": {"asked": early_stop.must_outlast(trainer, interrupted), "limits": self._limits},
+            "interrupted": interrupted,
+            "closed": snapshot.is_cut_short and hooks["event"] != EPOCH_END,
+            "ended": snapshot.has_ended,
+        }
+
+    def own_state(self, at: Position) -> tuple[Record, Record, Record]:
+        """What this rank's user objects hold, and the data's entries for all ranks and for this one."""
+        return self.snapshot.user_state(), *data_position.entries(self._data.batches, at)
+
+    def totals(self, at: Position) -> Totals:
+        room = _ROOM_FOR_METRICS // self.context.world_size
+        totals, left_out = for_saving(self.snapshot.totals() if at.stage == WITHIN else {}, room)
+        if left_out and not self._has_warned and self.context.rank == 0:
             self._has_warned = True
             log.warning(
                 "The state of %s is too large for a checkpoint. After a resume, its value for that epoch covers the "
                 "resumed part only. A metric that keeps every prediction often has a `thresholds` argument against it.",
                 ", ".join(left_out),
             )
-        interrupted = control is not None and bool(control.agreed_stop)
-        tables, ranks = collect({"totals": totals, "held": snapshot.user_state()}, own, control)
-        return {
-            **self._data.state_dict(),
-            **common,
-            **tables,
-            "position": asdict(at),
-            "world": context.world_size,
-            "ranks": ranks,
-            "buffers": buffers,
-            "gradients": gradients_to_save(trainer, at) if self._fitting and not alone else {},
-            "switches": snapshot.flags(),
-            "schedule": if_changed(trainer, snapshot.schedule),
-            "metrics": table([pack(metrics)]),
-            "hooks": hooks,
-            "stop": {"asked": early_stop.must_outlast(trainer, interrupted), "limits": self._limits},
-            "interrupted": interrupted or context.failing,
-            "closed": snapshot.is_cut_short and hooks["event"] != EPOCH_END,
-            "ended": snapshot.has_ended,
-        }
+        return totals
+
+    def joined(self, shared: Record, tables: Record, ranks: list[Record]) -> Record:
+        return {**shared, **tables, "ranks": ranks, "metrics": table([pack(shared["metrics"])])}
 
     # Resuming, in the order of a run
 
@@ -222,7 +238,7 @@ class ResumeAdapter(Adapter):
             record = checkpoint.get(STATE_KEY, {}).get(_NAME)
             state[STATE_KEY] = {"record": record, "lr_schedulers": checkpoint.get("lr_schedulers", [])}
             if not self._has_begun:
-                self._state.before_loading()
+                self.state.before_loading()
 
     def _load(self, load: Callable[..., None], state: dict[str, Any], *args: Any) -> None:
         load(state, *args)
@@ -234,13 +250,13 @@ class ResumeAdapter(Adapter):
             window, seed = trainer.accumulate_grad_batches, self._data.streams.plan.seed
             record = guessed(state, window, context.world_size, seed, seed_is_option=self.options.seed is not None)
         self._loaded = record = up_to_date(record)
-        self._position.go_to(Position(**record["position"]))
+        self.position.go_to(Position(**record["position"]))
         self._is_over = False
-        self._snapshot.start_epoch()
+        self.snapshot.start_epoch()
         set_flags(trainer.lightning_module, without_modes(record["switches"]))
         self._data.load_state_dict(record)
         if not self._has_begun:  # else a tuner goes back to where it began, and the objects are still there
-            self._replay = Replay(context, self._hooks, self._state, record, state[STATE_KEY])
+            self._replay = Replay(context, self.hooks, self.state, record, state[STATE_KEY])
             self._resumes_other_process = True
 
     def _run(self, loop: Callable[[], None]) -> None:
@@ -254,7 +270,7 @@ class ResumeAdapter(Adapter):
             self._end_skipped_loop(self._loaded)
 
     def _restore(self, record: Record) -> None:
-        at, trainer, context, stop = self._position.at, self.trainer, self.context, record["stop"]
+        at, trainer, context, stop = self.position.at, self.trainer, self.context, record["stop"]
         if self._replay and stop and early_stop.still_stands(trainer, stop["asked"], stop["limits"], self._limits):
             self._replay.ask_to_stop()
             if context.rank == 0:
@@ -276,12 +292,12 @@ class ResumeAdapter(Adapter):
                 names.last_saved_step.set(saver, trainer.global_step)  # else the next batch saves it again
 
     def _leave_ended_epoch(self) -> None:
-        at, fit = self._position.at, self.trainer.fit_loop
+        at, fit = self.position.at, self.trainer.fit_loop
         if at.stage == AFTER:
             if at.last:  # Lightning steps plateau schedulers after the hook in which checkpoints are saved
                 fit.epoch_progress.current.completed -= 1
                 fit.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
-            self._position.go_to(at.next_epoch())
+            self.position.go_to(at.next_epoch())
 
     def _reset(self, reset: Callable[[], None]) -> None:
         self._loop_was_skipped, trainer = False, self.trainer
@@ -291,27 +307,30 @@ class ResumeAdapter(Adapter):
             names.loaded_from_state.set(trainer, False)
         reset()
         names.restarting.set(trainer, restarting)  # for hooks to read; the loops within must not act on it
-        if self._loaded is not None and self._position.at.stage == WITHIN:
+        if self._loaded is not None and self.position.at.stage == WITHIN:
             names.restart_stage.set(trainer, RestartStage.RESTARTED_MID_EPOCH)  # leaves out the epoch's start hooks
 
     def _restore_user_objects(self, record: Record) -> None:
         if self._replay is not None:
-            self._snapshot.take_over(record["switches"], self._replay.validations)
-            self._replay.restore(self._position.at, self._is_over)
+            self.snapshot.take_over(record["switches"], self._replay.validations)
+            self._replay.restore(self.position.at, self._is_over)
 
     def _go_to_first_epoch(self, record: Record) -> None:
         """The loaders exist, and the start hooks of training have run."""
         self._restore_user_objects(record)
-        self._loaded, at, context, data = None, self._position.at, self.context, self._data
+        self._loaded, at, context, data = None, self.position.at, self.context, self._data
         set_gradients(self._parallel, record.get("gradients", {}))
         if at.stage == WITHIN:
             saved, world = record["totals"], context.world_size
             totals = [row(saved, rank, context.device) for rank in range(context.rank, len(saved["rows"]), world)]
+            if record.get("short") and context.rank == 0:
+                lost = name_ranks(record["short"])
+                log.warning("The totals of epoch %d lack what %s had added up before a failure.", at.epoch, lost)
             self._totals.resume(totals, len(saved["rows"]) == record["world"] == world)
         same_loaders = not names.reload_period(self.trainer) or data.loaders_epoch == record["loaders_epoch"]
         at = data_position.seek(data.iterator, at, record, self.trainer.accumulate_grad_batches, same_loaders)
-        self._position.go_to(at)
-        self._position.mid_epoch, data.epoch_is_over = at.stage == WITHIN, at.stage == WITHIN and at.last
+        self.position.go_to(at)
+        self.position.mid_epoch, data.epoch_is_over = at.stage == WITHIN, at.stage == WITHIN and at.last
         if self._replay is not None:
             self._replay.done = at.done
 
@@ -319,10 +338,10 @@ class ResumeAdapter(Adapter):
         """Lightning skips the whole loop once no step is left, and with it the last validation and all end hooks."""
         if self._replay is None or not self._is_over or record["ended"]:
             return self._count_closed_epoch(record)
-        fit, is_open = self.trainer.fit_loop, self._position.at.stage == WITHIN and not record["closed"]
+        fit, is_open = self.trainer.fit_loop, self.position.at.stage == WITHIN and not record["closed"]
         # Otherwise that run has all but surely finished. A second report, on no batches, would replace its own.
         hooks = () if is_open or record.get("interrupted") else ("on_train_start", "on_train_end")
-        with self._hooks.left_out(*hooks):
+        with self.hooks.left_out(*hooks):
             fit.reset()
             fit.on_run_start()
             if is_open:
@@ -338,6 +357,6 @@ class ResumeAdapter(Adapter):
             fit.on_run_end()
 
     def _count_closed_epoch(self, record: Record) -> None:
-        if self._position.at.stage == WITHIN and record["closed"]:
+        if self.position.at.stage == WITHIN and record["closed"]:
             self.trainer.fit_loop.epoch_progress.increment_processed()
             self.trainer.fit_loop.epoch_progress.increment_completed()

@@ -31,7 +31,9 @@ def set_gradients(parallel: ParallelAdapter, saved: Mapping[str, Tensor]) -> Non
     def assign() -> None:
         for name, param in core.module.named_parameters():
             if name in saved:
-                param.grad = param.new_empty_strided(param.shape, param.stride()).copy_(saved[name])
+                param.grad = param.new_empty_strided(param.shape, param.stride(), dtype=param.grad_dtype).copy_(
+                    saved[name]
+                )
 
     if saved and core.bucketed and core.has_sharded_gradients:
         assign()

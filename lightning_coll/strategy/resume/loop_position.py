@@ -4,7 +4,8 @@ Lightning infers from its counters where a checkpoint was taken, and on that gue
 schedulers and the rest of an epoch. We set the counters from a `Position` and start the loop as one that never stopped.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -51,6 +52,21 @@ class PositionTracker:
             vars(tracker).update(ready=count, started=count, processed=count, completed=count)
         batches.is_last_batch = at.last
         names.logger_step.set(self._trainer, at.logger_step)
+
+    @contextmanager
+    def visiting(self, at: Position) -> Iterator[None]:
+        """Within the block, Lightning's counters are those of ``at``."""
+        batches, epochs = self._epoch.batch_progress, self._fit.epoch_progress
+        trackers = batches, batches.total, batches.current, epochs.total, epochs.current
+        now, counts, step = self.at, [vars(tracker).copy() for tracker in trackers], names.logger_step(self._trainer)
+        self.go_to(at)
+        try:
+            yield
+        finally:
+            self.at = now
+            names.logger_step.set(self._trainer, step)
+            for tracker, count in zip(trackers, counts, strict=True):
+                vars(tracker).update(count)
 
     def _go_on_mid_epoch(self) -> None:
         if not self.mid_epoch:

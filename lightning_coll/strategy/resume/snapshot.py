@@ -71,6 +71,10 @@ class Snapshot:
         self._hold(afresh=self.windows == 2)  # the first step may have made a generator
         self.in_window, self._window_step = True, self._trainer.global_step
 
+    @property
+    def window_buffers(self) -> BufferCopies | None:
+        return self._buffers
+
     def has_stepped(self) -> bool:
         return self._window_step != self._trainer.global_step
 

@@ -35,7 +35,7 @@ def hook_owners(trainer: Trainer) -> dict[str, Any]:
     """The callbacks that take part in training, and the module, in Lightning's order and by names that last."""
     owners: dict[str, Any] = {}
     for callback in callbacks_of(trainer, Callback):
-        is_ours = type(callback).__module__.startswith("lightning_coll.")
+        is_ours = type(callback).__module__.startswith("lightning_coll.") and not hasattr(callback, "holds_shards")
         if not is_ours and not isinstance(callback, Checkpoint | ProgressBar):
             name = type(callback).__name__
             owners[f"{name}#{sum(key.startswith(name + '#') for key in owners)}"] = callback
@@ -55,7 +55,7 @@ class UserHooks:
         self._open: list[tuple[str, str | None]] = []
         self.outputs: Any = None
         """The step's, while a callback's ``on_train_batch_end`` runs."""
-        self._owners = hook_owners(trainer)
+        self.owners = hook_owners(trainer)
         self.order = {event: self._in_order(event) for event in (EPOCH_START, BATCH_END, VALIDATION_END, EPOCH_END)}
         """For each event, who has a hook."""
         for event, hooked in self.order.items():
@@ -64,15 +64,15 @@ class UserHooks:
                     enter = partial(self._open.append, (event, name))
                     events.around_module_hooks(Order.RESUME, f".{event}", before=enter, after=self._leave)
                 else:
-                    patches.wrap(self._owners[name], event, partial(self._within, event, name))
+                    patches.wrap(self.owners[name], event, partial(self._within, event, name))
         for saver in trainer.checkpoint_callbacks:  # only here does a hook come after theirs
             patches.wrap(saver, VALIDATION_END, partial(self._within, VALIDATION_END, None))
         if is_overridden(BATCH_END, trainer.lightning_module):
             _save_after_the_module(events)
 
     def _in_order(self, event: str) -> list[str]:
-        hooked = [name for name, owner in self._owners.items() if _overrides(owner, event)]
-        return sorted(hooked, key=lambda name: event == EPOCH_END and isinstance(self._owners[name], EarlyStopping))
+        hooked = [name for name, owner in self.owners.items() if _overrides(owner, event)]
+        return sorted(hooked, key=lambda name: event == EPOCH_END and isinstance(self.owners[name], EarlyStopping))
 
     def _within(self, event: str, name: str | None, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._open.append((event, name))
@@ -104,7 +104,7 @@ class UserHooks:
         trainer, module = self._trainer, self._trainer.lightning_module
         before = names.current_hook(module)
         for name in self.order[event]:
-            owner = self._owners[name]
+            owner = self.owners[name]
             if name in owed and not isinstance(owner, LearningRateFinder | BatchSizeFinder):  # they run whole fits
                 names.current_hook.set(module, event)
                 self._open.append((event, name))
@@ -116,7 +116,7 @@ class UserHooks:
     def only(self, event: str, owed: Collection[str], instead: Callable[[], None]) -> AbstractContextManager[None]:
         """Within the block, Lightning calls ``instead`` for the hooks of ``event`` that come before these."""
         earlier = takewhile(lambda name: name not in owed, self.order[event])
-        return _wrapped([(self._owners[name], event) for name in earlier], lambda *_: instead())
+        return _wrapped([(self.owners[name], event) for name in earlier], lambda *_: instead())
 
     def forgiving(self, event: str) -> AbstractContextManager[None]:
         """Within the block, the user's hooks of ``event`` may fail as those of `call` may."""
@@ -127,7 +127,7 @@ class UserHooks:
         return _wrapped(self._of_user(*events), _nothing)
 
     def _of_user(self, *events: str) -> list[tuple[Any, str]]:
-        return [hook for hook in product(self._owners.values(), events) if is_user_code(getattr(*hook))]
+        return [hook for hook in product(self.owners.values(), events) if is_user_code(getattr(*hook))]
 
     def _attempt(self, fatal: tuple, owner: Any, event: str, hook: Callable[..., None], *args: Any) -> None:
         depth = len(self._open)

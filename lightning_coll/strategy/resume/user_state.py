@@ -56,7 +56,7 @@ def new_history() -> History:
     return {"writers": {}, "starts": {}, "loaders": {}, "stale": {}, "routine": {}, "layer_hooks": None}
 
 
-def _is_closed(value: Any) -> bool:
+def is_closed(value: Any) -> bool:
     is_machinery = package_of(type(value)) in ("lightning", "lightning_coll")
     return isinstance(value, _CLOSED) or (is_machinery and not isinstance(value, nn.Module | dict))
 
@@ -83,13 +83,13 @@ class UserState:
     def _slots(self, leaves: bool = True) -> Slots:
         trainer = self._trainer
         roots = hook_owners(trainer) | {"datamodule": trainer.datamodule, "loaders": trainer.train_dataloader}  # type: ignore[attr-defined]
-        slots = find(roots, _is_closed, lightning_attributes(), leaves)
+        slots = find(roots, is_closed, lightning_attributes(), leaves)
         settings: dict[str, Any] = {
             name: value for name, value in vars(trainer).items() if isinstance(value, int | float)
         }
         settings |= {f"optimizer {i}": optimizer for i, optimizer in enumerate(trainer.optimizers)}
         settings |= {f"scheduler {i}": config.scheduler for i, config in enumerate(trainer.lr_scheduler_configs)}
-        return slots | find({"trainer": settings}, _is_closed)  # a copy: they are noticed, and never written
+        return slots | find({"trainer": settings}, is_closed)  # a copy: they are noticed, and never written
 
     # Following
 
@@ -118,7 +118,7 @@ class UserState:
 
     def _reader_of(self, slots: Slots) -> ValueReader:
         # The training data and the global generators follow from the position.
-        others = find({"loaders": self._trainer.train_dataloader}, _is_closed) | saved_values.global_generators()
+        others = find({"loaders": self._trainer.train_dataloader}, is_closed) | saved_values.global_generators()
         theirs, written = {id(slot.value) for slot in others.values()}, self.history["writers"]
         return ValueReader(
             {

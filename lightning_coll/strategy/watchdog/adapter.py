@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from typing_extensions import override
 
+from lightning_coll.comm.calls import is_lost_peer
 from lightning_coll.engines.watchdog.diagnosis import END_OF_LOOPS, END_OF_RUN
 from lightning_coll.engines.watchdog.peers import PeerGroup, current_peers
 from lightning_coll.engines.watchdog.rendezvous import Outcome
@@ -49,7 +50,7 @@ class WatchdogAdapter(Adapter, WatchedRun):
         WatchedRun.__init__(self, self.options, run_folder, runs_a_sweep)
         self._recovery = recovery
         self._observer_patches = Patches()
-        self._loops_done = False
+        self._loops_done = self._rescues = False
         self._first_batch: int | None = None
 
     @property
@@ -129,6 +130,11 @@ class WatchdogAdapter(Adapter, WatchedRun):
     def _note_failure(self, exception: BaseException) -> None:
         if not (self.context.stopping or isinstance(exception, names.TunerExit)):  # the Tuner ends a good run so
             self.context.in_exception_hooks = True
+            self._rescues = not isinstance(exception, KeyboardInterrupt)
+            if self._rescues and self._recovery.rescuer and not is_lost_peer(exception):
+                self._recovery.rescuer.on_own_failure()
+            if self._rescues and self.context.world_size == 1:
+                self._recovery.rescue(Outcome.SAME_PLACE)
             super()._note_failure(exception)
 
     @override
@@ -137,6 +143,8 @@ class WatchdogAdapter(Adapter, WatchedRun):
 
     @override
     def _after_rendezvous(self, outcome: Outcome) -> None:
+        if self._rescues:
+            self._recovery.rescue(outcome)
         self._recovery.after_rendezvous(outcome)
 
     @override

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -25,6 +25,14 @@ from lightning_coll.strategy.patches import Patches
 log = get_logger(__name__)
 
 
+class Rescuer(Protocol):
+    def on_stuck_device(self) -> None: ...
+
+    def on_own_failure(self) -> None: ...
+
+    def run(self) -> None: ...
+
+
 class Recovery(Adapter):
     """Collectives work after an exception if every rank has one. Otherwise each call acts on this rank alone."""
 
@@ -35,9 +43,14 @@ class Recovery(Adapter):
         """Those that outlast a failed run."""
         self._outcome: Outcome | None = None
         self._wait_for_weights: Callable[[], object] | None = None
+        self.rescuer: Rescuer | None = None
+        self.acts_alone: bool | None = None
+        """Set while the rescuer decides whether collectives work."""
         self._spoiled = self._caught = self._saves_alone = self._warned = False
 
     def is_failing(self) -> bool:
+        if self.acts_alone is not None:
+            return self.acts_alone
         if not self.context.has_trainer or not self.trainer.interrupted or self.context.stopping:
             return False
         if self._saves_alone or not dist.is_initialized():
@@ -58,6 +71,13 @@ class Recovery(Adapter):
         self._outcome = None
         self.context.in_exception_hooks = self._spoiled = self._caught = self._warned = False
 
+    def rescue(self, outcome: Outcome) -> None:
+        """Save the last finished step. The abort also frees the other ranks, wherever they wait for this one."""
+        if (rescuer := self.rescuer) is not None:
+            if outcome in (Outcome.DESYNCED, Outcome.INCOMPLETE):
+                _abort()
+            rescuer.run()
+
     def after_rendezvous(self, outcome: Outcome) -> None:
         """Before the exception hooks."""
         self._outcome = outcome
@@ -73,7 +93,7 @@ class Recovery(Adapter):
                 _abort()
 
     def check_can_save(self) -> None:
-        if self._spoiled and self.context.rank == 0:
+        if self._spoiled and self.context.rank == 0 and self.acts_alone is None:
             raise CheckpointError(
                 "Rank 0 saves nothing: its weights were waiting for a collective that had to be aborted, so they may "
                 "hold anything. Resume from an earlier checkpoint."
@@ -111,7 +131,10 @@ class Recovery(Adapter):
 
     def _check_weights(self) -> None:
         """An aborted NCCL collective leaves any values, and the kernels queued behind it then run on those."""
-        self._spoiled |= not _finishes(self._wait_for_weights, TIMING.parting_s / 2)
+        if not self._spoiled and not _finishes(self._wait_for_weights, TIMING.parting_s / 2):
+            self._spoiled = True
+            if rescuer := self.rescuer:
+                rescuer.on_stuck_device()
 
     def _save(self, save_checkpoint: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """A rescue is worth more than an error: if the others are elsewhere or gone, save what this rank has."""

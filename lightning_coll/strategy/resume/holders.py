@@ -1,0 +1,98 @@
+"""The objects whose attributes can end up in a checkpoint, and so must go back with a failed step."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from lightning.pytorch import Callback, LightningDataModule, LightningModule
+from lightning.pytorch.callbacks import Checkpoint
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader, Dataset
+from torchmetrics import Metric
+
+from lightning_coll.engines.parallel.replicas import parameters_of
+from lightning_coll.engines.parallel.sharded_state import own_shares
+from lightning_coll.engines.resume.rollback import Notes, Rollback
+from lightning_coll.strategy import lightning_names as names
+from lightning_coll.strategy.context import RunContext
+from lightning_coll.strategy.resume.user_hooks import lightning_attributes
+from lightning_coll.strategy.resume.user_state import is_closed
+from lightning_coll.strategy.user_code import callbacks_of
+
+_SAVING = "state_dict", "on_save_checkpoint"
+
+
+class Holders:
+    """A callback with ``holds_shards`` looks after its own state, and after the weights while it ``is_swapped``."""
+
+    def __init__(self, context: RunContext) -> None:
+        self._context, self._trainer = context, context.trainer
+        self._notes = Notes(_is_closed, lightning_attributes(), context.module)
+        self.look_again()
+
+    def look_again(self) -> None:
+        trainer, module = self._trainer, self._context.module
+        callbacks = [one for one in callbacks_of(trainer, Callback) if not isinstance(one, Checkpoint)]
+        self._sharded = [one for one in callbacks if hasattr(one, "holds_shards")]
+        roots = [one for one in callbacks if _overrides(one, Callback, *_SAVING) and one not in self._sharded]
+        data = trainer.datamodule  # type: ignore[attr-defined]
+        self._roots: list[Any] = [
+            *roots,
+            *[data] * (data is not None and _overrides(data, LightningDataModule, *_SAVING)),
+        ]
+        saves_more = _overrides(module, LightningModule, *_SAVING)
+        for layer in module.modules():
+            if isinstance(layer, Metric):
+                is_root = any(layer._persistent.values())
+            else:
+                is_own = not type(layer).__module__.startswith("torch.")
+                is_root = (saves_more and is_own) or _overrides(layer, nn.Module, "get_extra_state")
+            self._roots += [layer, *[layer._buffers] * bool(layer._non_persistent_buffers_set)] if is_root else []
+        self._roots += [config.scheduler for config in trainer.lr_scheduler_configs]
+        self._roots += [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        self._with_state = {id(module), *map(id, roots), *map(id, self._sharded)}
+        self.parameters: list[Tensor] = list(module.parameters())
+        self.buffers: list[Tensor] = list(module.buffers())
+        self._notes.forget()
+
+    def rollback(self, thorough: bool) -> Rollback:
+        return Rollback(self._roots, self._notes, thorough, names.callback_metrics(self._trainer))
+
+    def has_state(self, owner: object) -> bool:
+        return id(owner) in self._with_state
+
+    def has_uncopied(self, owner: Any) -> bool:
+        """Whether it keeps tensors of which no copy is made, beside the weights that are trained."""
+        if owner is self._context.module:
+            trained = {id(param) for optimizer in self._trainer.optimizers for param in parameters_of(optimizer)}
+            return any(id(param) not in trained for param in self.parameters)
+        return owner not in self._sharded and bool(Rollback([owner], self._notes).uncopied)
+
+    @property
+    def is_swapped(self) -> bool:
+        return any(getattr(callback, "is_swapped", False) for callback in self._sharded)
+
+    def optimizer_state(self) -> Iterator[Tensor]:
+        """This rank's share of it."""
+        with own_shares(self._trainer.optimizers):
+            entries = [entry for one in self._trainer.optimizers for entry in getattr(one, "state", {}).values()]
+        for entry in entries:
+            yield from (
+                item for item in (entry.values() if isinstance(entry, dict) else ()) if isinstance(item, Tensor)
+            )
+
+    def traits(self) -> object:
+        """What hooks may change, and nothing can put back."""
+        trainer = self._trainer
+        counters = [value for one in self._sharded for value in vars(one).values() if isinstance(value, int)]
+        groups = [(id(optimizer), len(optimizer.param_groups)) for optimizer in trainer.optimizers]
+        schedulers = [id(config.scheduler) for config in trainer.lr_scheduler_configs]
+        return counters, groups, schedulers, list(map(id, self._context.module.parameters()))
+
+
+def _is_closed(value: Any) -> bool:
+    return isinstance(value, Dataset | DataLoader) or (is_closed(value) and not isinstance(value, Metric | LRScheduler))
+
+
+def _overrides(owner: object, base: type, *methods: str) -> bool:
+    return any(getattr(type(owner), name, None) is not getattr(base, name, None) for name in methods)

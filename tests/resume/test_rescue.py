@@ -1,0 +1,159 @@
+"""After an exception on every rank, the last finished step is saved exactly, or not at all."""
+
+import threading
+from functools import partial
+
+import lightning.pytorch as pl
+import pytest
+import torch
+
+from lightning_coll.callbacks import ShardedEMA
+from tests.data.kit import assert_same, logged, with_text, world
+from tests.harness import run_ranks
+from tests.resume.faults import Bug, Fault, Stateful, saved_step, train
+from tests.versions import optional_averaging
+
+# The hook, the steps before the fault, and those in the file.
+MOMENTS = [
+    ("on_train_batch_start", 2, 2),
+    ("on_before_backward", 3, 3),
+    ("on_before_optimizer_step", 4, 4),
+    ("on_train_batch_end", 2, 2),
+    ("on_train_batch_end", 3, 3),
+    ("on_validation_batch_end", 3, 3),
+    ("on_validation_end", 3, 3),
+    ("on_train_epoch_end", 3, 3),
+    ("on_train_epoch_start", 3, 3),
+    ("on_train_end", 6, 6),
+]
+
+
+def check(moments, name="run", **options):
+    expected = train(folder=f"{name}/unbroken", **options)
+    for number, (hook, step, saved) in enumerate(moments):
+        folder = f"{name}/{number}"
+        with pytest.raises(Bug):
+            train(Fault(hook, step, range(world())), folder=folder, first=number % 2, **options)
+        assert saved_step(folder) == saved, hook
+        if saved:
+            assert_same(train(folder=folder, resume=True, **options), expected, f"{name}, {hook}")
+
+
+def test_one_rank_goes_back_from_any_hook():
+    run_ranks(lambda: check([*MOMENTS, ("on_before_backward", 0, None)]), 1)
+
+
+@pytest.mark.slow
+def test_sharded_ranks_go_back_from_any_hook(backend):
+    strategy = {"grad_sync": "reduce_scatter", "overlap_param_gather": True}
+    run_ranks(lambda: check(MOMENTS, strategy=strategy), 2, backend=backend, timeout=90)
+
+
+def other_settings():
+    in_validation = [("on_validation_batch_end", 3, 3), ("on_train_batch_end", 2, 2)]
+    check(in_validation, "stock", callbacks=lambda: [optional_averaging("EMAWeightAveraging", decay=0.5)])
+    check(in_validation, "ours", callbacks=lambda: [ShardedEMA(decay=0.5)])
+    check([("on_validation_batch_end", 1, 1), ("on_before_optimizer_step", 1, 1)], "often", val_check_interval=1)
+    check([("on_train_epoch_end", 4, 4), ("on_train_end", 4, 4)], "short", max_steps=4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_swapped_weights_open_windows_and_short_epochs(ranks):
+    run_ranks(other_settings, ranks)
+
+
+class TornUpdate(Stateful):
+    def on_train_start(self):
+        def fail(*_):
+            if self.global_step == 2:
+                raise Bug
+
+        self.trainer.optimizers[0].register_step_post_hook(fail)
+
+
+class EditsWeights(Stateful):
+    def on_train_epoch_start(self):
+        self.net[0].bias.data += 1
+
+
+class ReadsBatch(Stateful):
+    def on_train_batch_end(self, outputs, batch, index):
+        self.seen += len(batch)
+
+
+class LargeTable(pl.Callback):
+    def __init__(self, make):
+        self.table = make()
+
+    def on_train_batch_start(self, *_):
+        self.table[5] += 1
+
+    def state_dict(self):
+        return {"table": self.table}
+
+
+def refusals():
+    def table(make):
+        return {"callbacks": lambda: [LargeTable(make)]}
+
+    late = Fault("on_before_backward", 2)
+    for faults, options, cause in [
+        ([], {"model": TornUpdate}, "inside the update"),
+        ([Fault("on_train_batch_end", 2)], {"model": ReadsBatch}, "the batch, which module"),
+        ([late], table(lambda: torch.zeros(10**5)), "large tensors"),
+        ([late], table(lambda: dict.fromkeys(range(2000), 0)), "a dict of 2000 items"),
+    ]:
+        with logged() as lines, pytest.raises(Bug):
+            train(*faults, **options)
+        assert saved_step() is None
+        assert cause in with_text(lines, "No rescue checkpoint is written")[0]
+
+    class Late(EditsWeights):
+        def on_train_epoch_start(self):
+            super().on_train_epoch_start()
+            if self.current_epoch:
+                raise Bug
+
+    with pytest.raises(Bug):
+        train(model=Late)
+    with pytest.raises(Bug):
+        train(late, saver={"rescue_timeout_s": None})
+    assert saved_step() is None
+
+
+def test_what_cannot_be_undone_is_not_written():
+    run_ranks(refusals, 1)
+
+
+def hanging():
+    release, threads = threading.Event(), []
+
+    class Hangs(Stateful):
+        def on_save_checkpoint(self, checkpoint):
+            threads.append(threading.current_thread())
+            release.wait()
+
+    with logged() as lines, pytest.raises(Bug):
+        train(Fault("on_before_backward", 2), model=Hangs, saver={"rescue_timeout_s": 0.5})
+    assert with_text(lines, "not finished within rescue_timeout_s=0.5")
+    release.set()
+    threads[0].join()
+    assert saved_step() is None, "a save that wakes up late finds other state"
+
+
+def test_a_hook_that_hangs_meets_the_deadline():
+    run_ranks(hanging, 1)
+
+
+def with_other_savers():
+    options = {"saver": {"save_on_exception": True, "save_top_k": 1, "save_last": True}}
+    expected, models = train(folder="unbroken"), []
+    with pytest.raises(Bug):
+        train(Fault("on_before_optimizer_step", 4), model=lambda: models.append(Stateful()) or models[0], **options)
+    assert models[0].seen == 10, "exception hooks and handlers see the objects as the failure left them"
+    assert_same(partial(train, resume=True, **options)(), expected, "resumed")
+
+
+def test_save_on_exception_neither_replaces_nor_outranks_it():
+    run_ranks(with_other_savers, 1)
