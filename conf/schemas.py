@@ -87,6 +87,7 @@ class RankLoggingConf(Built):
 class CheckpointConf(Built):
     _target_: str = f"{_COLL}.callbacks.RankZeroCheckpoint"
     background: bool = True
+    rescue_timeout_s: OptionalNumber = 300.0
     dirpath: str | None = None
     filename: str | None = None
     monitor: str | None = None

@@ -37,6 +37,7 @@ from lightning_coll.strategy.preemption.launchers import ForwardingLauncher
 from lightning_coll.strategy.process.adapter import ProcessAdapter
 from lightning_coll.strategy.process.determinism import Determinism
 from lightning_coll.strategy.resume.adapter import ResumeAdapter
+from lightning_coll.strategy.resume.rescue import Rescue
 from lightning_coll.strategy.watchdog.adapter import WatchdogAdapter
 from lightning_coll.strategy.watchdog.loops import around_each_run
 from lightning_coll.strategy.watchdog.recovery import Recovery
@@ -170,6 +171,7 @@ class CollStrategy(DDPBase):
         self.evaluation = Evaluation(context)
         self.metrics = MetricsAdapter(context, self.evaluation, self.data.is_stand_in)
         preemption = PreemptionAdapter(context, self.checkpoints.flush)
+        resume = ResumeAdapter(context, self.data, self.parallel)
         context.is_failing = self.recovery.is_failing
         self._adapters: list[Adapter] = [
             Determinism(context, self.process_group_backend),
@@ -181,7 +183,8 @@ class CollStrategy(DDPBase):
             self.parallel,
             MastersAdapter(context),
             self.data,
-            ResumeAdapter(context, self.data, self.parallel),
+            resume,
+            Rescue(context, resume, self.parallel, self.checkpoints, preemption, self.recovery),
             self.evaluation,
             self.metrics,
             preemption,
