@@ -131,7 +131,7 @@ def steps_of(ranks):
     return [[number for _, number in step] for _, step in itertools.groupby(trace, lambda entry: entry[0])]
 
 
-def check(ranks, expected, size, label, clip=None, weigh=lambda _: 1):
+def check(ranks, expected, size, label, clip=None, weigh=lambda _: 1, divisor=None):
     """Each of two epochs has all ``expected`` batches once, in steps of ``size``, and each step is their mean."""
     steps, per_epoch = steps_of(ranks), -(-len(expected) // size)
     assert len(steps) == 2 * per_epoch, label
@@ -142,7 +142,7 @@ def check(ranks, expected, size, label, clip=None, weigh=lambda _: 1):
         assert all(len(step) == size for step in epoch[:-1]), label
         for step in epoch:
             optimizer.zero_grad()
-            (sum(model.loss(number) * weigh(number) for number in step) / sum(map(weigh, step))).backward()
+            (sum(model.loss(number) * weigh(number) for number in step) / (divisor or sum(map(weigh, step)))).backward()
             if clip:
                 nn.utils.clip_grad_norm_(model.parameters(), clip)
             optimizer.step()
@@ -187,11 +187,19 @@ def test_it_works_with_the_other_features(kind):
             for module, strategy, options, _ in FEATURES.values()
         ]
 
-    for (name, (_, _, options, size)), ranks in zip(
+    for (name, (_, strategy, options, size)), ranks in zip(
         FEATURES.items(), zip(*run_ranks(run, 3), strict=True), strict=True
     ):
         weigh = tokens if name == "tokens" else lambda _: 1
-        check(ranks, everyone(counts), size, name, options.get("gradient_clip_val"), weigh)
+        check(
+            ranks,
+            everyone(counts),
+            size,
+            name,
+            options.get("gradient_clip_val"),
+            weigh,
+            strategy.get("micro_batches_per_step"),
+        )
 
 
 def test_limits_count_rounds_or_a_share_of_each_rank_s_batches(backend):
@@ -331,3 +339,25 @@ def test_a_step_that_fetches_for_itself_stops_at_the_shortest_and_says_why():
 
     (first, (line,)), (second, _) = run_ranks(run, 2)
     assert first == second == 2 and "dataloader_iter" in line and "2 on rank 0" in line
+
+
+def test_a_stand_in_that_a_hook_skips_leaves_the_next_batch_its_weight():
+    class Skipping(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            return -1 if batch_idx == 1 else None
+
+    def run():
+        return train(Skipping(), LOADERS["sharded"]((2, 1)), limit_val_batches=0)
+
+    ranks = [one | {"validated": [1] * 3 + [2] * 3} for one in run_ranks(run, 2)]
+    check(ranks, [1, 101], 2, "skipped")
+
+
+@pytest.mark.slow
+def test_one_rank_feeds_six_others():
+    def run():
+        return train(Net(), LOADERS["unsized"]((0, 0, 0, 0, 0, 9, 0)), limit_val_batches=0)
+
+    ranks = [one | {"validated": [2] * 3 + [4] * 3} for one in run_ranks(run, 7)]
+    check(ranks, everyone((0, 0, 0, 0, 0, 9, 0)), 7, "seven ranks")
+    assert [len(one["stand_ins"]) for one in ranks] == [0, 0, 2, 2, 2, 2, 2]

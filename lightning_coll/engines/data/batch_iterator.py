@@ -187,7 +187,7 @@ class EpochBatchIterator:
             batches = None
         elif some_dry and some_not:
             batches = self._fill(batches, number)
-        if some_dry or self._taken:
+        if self._taken or (some_dry and self.is_uneven):
             self._taken[number + 1] = own.taken
         self._is_spent |= batches is None
         return batches
@@ -226,7 +226,7 @@ class EpochBatchIterator:
 
     def place(self, taken: int | None) -> Record | None:
         """Where this rank goes on in its own data, if that takes more than the count of rounds and the `states`."""
-        if taken is None or (taken not in self._taken and self._repeating is None):
+        if taken is None or not (self._taken or self._repeating):
             return None
         return self._own.place(self._taken.get(taken, taken)) | {"is_uneven": taken in self._taken}
 

@@ -4,15 +4,18 @@ Who gets which batch follows from the round's number and from how many batches e
 has been read ahead. So a resumed run deals as the earlier one would have.
 """
 
+import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+from torch import Tensor
+
 from lightning_coll.comm.control import ControlChannel
 from lightning_coll.comm.point_to_point import Post, posting
 from lightning_coll.engines.data.own_batches import Batches, OwnBatches
-from lightning_coll.engines.data.parcel import Parcel, blank, from_bytes
+from lightning_coll.engines.data.parcel import Parcel, blank, copy_of, from_bytes
 from lightning_coll.errors import ConfigError
 
 Ranks = tuple[int, ...]
@@ -58,13 +61,13 @@ class Repeating:
 
     def __init__(self, control: ControlChannel, rank: int) -> None:
         self._control, self._rank = control, rank
-        self._last: Parcel | Batches | None = None
+        self._last: Batches | None = None
 
     def remember(self, batches: Batches) -> None:
-        """Before the step, which may take the batch apart."""
+        """Before the step, which may take the batch apart. Its data is not copied, as this comes with every batch."""
         self._last = batches
         with suppress(Exception):  # a batch can be anything
-            self._last = Parcel(batches)
+            self._last = [one if isinstance(one, Tensor) else copy.copy(one) for one in batches]
 
     def forget(self) -> None:
         self._last = None
@@ -80,7 +83,7 @@ class Repeating:
             if (got := delivery.finish()) and self._last is None:
                 self.remember(got)
         assert self._last is not None
-        return batches or (self._last.open() if isinstance(self._last, Parcel) else self._last), tuple(live)
+        return batches or copy_of(self._last), tuple(live)
 
 
 def find_spares(

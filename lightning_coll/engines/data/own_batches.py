@@ -109,6 +109,7 @@ class OwnBatches:
                 self._held[-1] = copy_of(self._held[-1])
             if batches := self._next():
                 self._held.append(batches)
+                note_progress()
         return len(self._held) >= count
 
     def _next(self) -> Batches | None:

@@ -44,7 +44,8 @@ class ShortSteps:
         peers = site_channels(options.sites or ())[1].ranks if options.grad_sync == "local_sgd" else None
         self._peers: Container[int] = range(context.world_size) if peers is None else frozenset(peers)
         self._size = context.world_size if peers is None else len(peers)
-        self._full = options.micro_batches_per_step if peers is None else None
+        self._is_fixed = peers is None and bool(options.micro_batches_per_step)
+        """Whether each batch keeps its weight, which must not depend on the world size."""
         self._step, self._missing = -1, 0
 
     def count(self, now: Round) -> int | None:
@@ -59,4 +60,4 @@ class ShortSteps:
             self._missing += self._size - sum(rank in self._peers for rank in now.ranks)
         count = (before + 1) * self._size - self._missing
         is_open = not is_manual and names.is_accumulating(trainer)
-        return None if is_open or count == (self._full or window * self._size) else count
+        return None if is_open or self._is_fixed or count == window * self._size else count
