@@ -241,6 +241,11 @@ class CollStrategy(DDPBase):
         """The current training batch's position in the epoch, counted over all ranks."""
         return self.data.micro_batch_index
 
+    @property
+    def is_stand_in(self) -> bool:
+        """Whether this rank's current training batch only fills a round, and has weight zero."""
+        return self.data.is_stand_in()
+
     # Start and end
 
     @property
