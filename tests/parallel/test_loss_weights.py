@@ -6,10 +6,14 @@ from unittest import mock
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader
 
+from benchmarks.compare.contenders import Contender
+from benchmarks.cost import rank as cost
+from benchmarks.cost.trace import Kernel
 from lightning_coll import ranks
 from lightning_coll.callbacks import NonFiniteGuard
 from lightning_coll.engines.parallel import weighted_mean
@@ -48,9 +52,9 @@ class Tokens(Net):
         return {"loss": self.own_loss, "tokens": self.as_weight(count)}
 
     def on_train_batch_end(self, output, *_):
-        divisor = self.trainer.strategy.options.micro_batches_per_step or self.trainer.accumulate_grad_batches
-        if output:  # as Lightning returns it
-            torch.testing.assert_close(output["loss"], self.own_loss / divisor, equal_nan=True)
+        if output and not self.trainer.strategy.options.micro_batches_per_step:
+            expected = self.own_loss / self.trainer.accumulate_grad_batches  # as Lightning returns it
+            torch.testing.assert_close(output["loss"], expected, equal_nan=True)
 
 
 class Reader(Tokens):
@@ -167,6 +171,14 @@ def check_low_precision():
     module.as_weight = lambda count: count * 10**7
     actual = fit(module, SHARDED, counts, precision="bf16-true")
     assert_close({name: value.float() for name, value in actual.items()}, expected, 4e-3)
+    for strategy in {}, SHARDED:
+        module = Tokens().float()
+        module.as_weight = lambda count: count * 257
+        fit(module, strategy | {"master_weights": True}, counts, precision="bf16-true")
+        module.trainer.save_checkpoint("masters.ckpt")
+        masters = torch.load("masters.ckpt", "cpu")["state_dict"]
+        for name in "first.weight", "middle.weight", "last.bias":
+            assert_close(masters[name], expected[name], 1e-4, name)
 
 
 @pytest.mark.slow
@@ -186,8 +198,59 @@ def test_equal_bits_on_every_world_size():
     (one,) = run_ranks(train_invariant, 1, {})
     expected = plain_loop(Tokens(adamw).float(), COUNTS[:24], clip=0.5)
     assert_close(one, expected, 1e-4)
-    for world, strategy in (2, SHARDED), (3, {}):
+    for world, strategy in (2, SHARDED), (4, SHARDED), (5, {}):
         assert_close(run_ranks(train_invariant, world, strategy)[0], one, 0, world)
+
+
+def check_resume():
+    for strategy in {}, SHARDED:
+        saver = ModelCheckpoint(".", "{step}", every_n_train_steps=1, save_top_k=-1, enable_version_counter=False)
+        unbroken = fit(Tokens(adamw), strategy, callbacks=[saver])
+        assert_close(fit(Tokens(adamw), strategy, ckpt_path="step=3.ckpt"), unbroken, 0)
+
+
+@pytest.mark.slow
+def test_a_resume_after_an_empty_step_is_exact():
+    run_ranks(check_resume, 3)
+
+
+class Sparse(Tokens):
+    def __init__(self):
+        super().__init__(partial(torch.optim.SGD, lr=0.1))
+        self.table = nn.Embedding(7, 10, sparse=True, dtype=torch.float64)
+
+    def token_losses(self, batch):
+        x, y, mask = batch
+        return super().token_losses((x + self.table(torch.arange(7, device=x.device)), y, mask))
+
+
+class Skips(Tokens):
+    def training_step(self, batch, index):
+        return super().training_step(batch, index) if batch[2].any() else None
+
+
+def check_odd_batches():
+    assert_close(fit(Sparse(), {"grad_sync": "torch_ddp"}), plain_loop(Sparse()), case="sparse")
+    assert_close(fit(Skips(), SHARDED), plain_loop(Tokens()), case="None")
+    pair, lone = (plain_loop(Tokens(), chosen=lambda i, of=of: i % 3 in of) for of in ((0, 2), (1,)))
+    sites = {"grad_sync": "local_sgd", "groups": {"pair": [0, 2]}, "sites": ["pair"]}
+    assert_close(fit(Tokens(), sites), {name: (2 * pair[name] + lone[name]) / 3 for name in pair}, case="sites")
+    assert_close(fit(Tokens(), {"micro_batches_per_step": 4}, COUNTS[:24]), plain_loop(Tokens(), COUNTS[:24], 4))
+
+
+@pytest.mark.slow
+def test_sparse_gradients_skipped_batches_sites_and_idle_ranks():
+    run_ranks(check_odd_batches, 3)
+
+
+@pytest.mark.slow
+def test_a_count_on_the_device_is_never_read_there(monkeypatch):
+    step = cost._Module.training_step
+    with_count = lambda self, batch: {"loss": step(self, batch), "tokens": (self.tokens >= 0).sum()}  # noqa: E731
+    monkeypatch.setattr(cost._Module, "training_step", with_count)
+    run = cost.run_rank(Contender("coll", SHARDED | {"loss_weight_key": "tokens"}), 64, cost.SMALL, until="step")
+    assert run.counts("step").host_waits == 0
+    assert any("adam" in kernel.name for kernel in run.during("step", Kernel))
 
 
 class LateEvent:
