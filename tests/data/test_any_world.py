@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torchmetrics import SumMetric
 
 from lightning_coll.errors import ConfigError
-from tests.data.kit import Model, SaveAt, Validated, fit, logged, rank, shuffled, with_text, world
+from tests.data.kit import Model, SaveAt, Stream, Validated, fit, logged, rank, shuffled, with_text, world
 from tests.harness import run_ranks
 
 M = 5
@@ -72,7 +72,7 @@ def test_the_trainers_counts_logged_values_and_metrics_are_those_of_one_rank():
         ({"max_epochs": 1}, 4, [4]),
         ({"max_epochs": 1, "limit_train_batches": 10, "val_check_interval": 5}, 2, [1, 2]),
         ({"max_epochs": 1, "limit_train_batches": 0.8, "val_check_interval": 0.7}, 3, [2]),
-        ({"limit_train_batches": 10, "val_check_interval": 15, "check_val_every_n_epoch": None}, 4, [3]),
+        ({"val_check_interval": 15, "check_val_every_n_epoch": None}, 8, [3, 6]),
         ({"fast_dev_run": 2}, 2, [2]),
     ]
 
@@ -95,6 +95,33 @@ def test_the_trainers_counts_logged_values_and_metrics_are_those_of_one_rank():
     assert [no_lines, *(lines for _, lines in ranks)] == [[], [line], [], []]
 
 
+class Stepping(Model):
+    """What it does around an update belongs to the step, whichever ranks are idle."""
+
+    def __init__(self):
+        super().__init__(lambda: shuffled(33))
+        self.updates = SumMetric(sync_on_compute=False)
+
+    def on_before_optimizer_step(self, optimizer):
+        self.updates.update(1)
+        self.log("before", float(self.global_step))
+
+    def on_train_batch_end(self, *_):
+        self.log("after", float(self.global_step))
+
+
+def test_an_idle_rank_still_logs_what_belongs_to_the_step():
+    def run():
+        model, written, logger = Stepping(), [], pl.loggers.CSVLogger(".")
+        logger.log_metrics = lambda metrics, step: written.append((metrics["before"], metrics["after"]))
+        fit(model, strategy=INVARIANT, max_epochs=1, logger=logger, log_every_n_steps=1)
+        return written, model.updates.compute().item()
+
+    ranks = run_ranks(run, 3)
+    assert ranks[0][0] == [(0, 1), (1, 2), (2, 3)]
+    assert [count for _, count in ranks] == [3] * 3
+
+
 def rows(count):
     return torch.sin(torch.arange(count * 3.0, dtype=torch.float64)).view(count, 3)
 
@@ -104,7 +131,7 @@ class Smooth(pl.LightningModule):
 
     def __init__(self, loader=None):
         super().__init__()
-        self.weight, self.loader = nn.Parameter(rows(3)), loader
+        self.weight, self.loader, self.trace = nn.Parameter(rows(3)), loader, []
 
     def train_dataloader(self):
         return self.loader()
@@ -143,6 +170,14 @@ class Unsized:
         return own_batches(self.count)
 
 
+class OneBuffer(Unsized):
+    def __len__(self):
+        return self.count // world()
+
+    def __iter__(self):
+        return map(rows(2).copy_, own_batches(self.count))
+
+
 def sampled(count):
     return DataLoader(rows(count), sampler=DistributedSampler(range(count), world(), rank(), shuffle=False))
 
@@ -153,6 +188,7 @@ DATA = {
     "fewer batches than ranks": (lambda: DataLoader(rows(4), 2), rows(4).split(2)),
     "sharded by its sampler": (partial(sampled, 12), rows(12).split(1)),
     "a stream": (partial(Unsized, 12), rows(24).split(2)),
+    "a loader that reuses its memory": (partial(OneBuffer, 12), rows(24).split(2)),
     "an uneven stream": (partial(Unsized, 16), rows(32).split(2)),
     "uneven lists": (lambda: DataLoader(list(own_batches(11)), None, collate_fn=torch.clone), rows(22).split(2)),
 }
@@ -188,6 +224,21 @@ def test_a_stream_that_goes_on_in_the_next_epoch_loses_nothing_at_the_limit():
         return sorted(set(seen))
 
     assert run_ranks(run, 3) == [[1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 5, 6], [1, 2, 3]]
+
+
+def test_under_local_sgd_each_rank_trains_all_its_own_batches():
+    def run():
+        model = Model(lambda: DataLoader(Stream(2, 7, 3)))
+        model.training_step = lambda batch: note(batch[0]) or model.net[0](batch[1]).sum()
+        seen = []
+
+        def note(number):
+            seen.extend([int(number) % 100] * (not model.trainer.strategy.parallel.is_stand_in))
+
+        fit(model, strategy=PLAIN | {"grad_sync": "local_sgd", "sync_every": 2}, max_epochs=1)
+        return seen
+
+    assert run_ranks(run, 3) == [[*range(count)] for count in (2, 7, 3)]
 
 
 def test_a_dataloader_iter_is_refused():

@@ -10,12 +10,14 @@ pace. With 7 micro-batches on 5 ranks, two steps take these rounds, in which ``-
              -   -  12  13   -
 """
 
-import copy
 from collections import deque
 from typing import Any, NamedTuple
 
-from lightning_coll.engines.data.batch_iterator import EpochBatchIterator
+from torch.utils.data import DataLoader
+
+from lightning_coll.engines.data.batch_iterator import EpochBatchIterator, WhenDry
 from lightning_coll.engines.data.order import Plan
+from lightning_coll.engines.data.parcel import copy_of
 from lightning_coll.engines.data.rounds import FULL, Round
 from lightning_coll.engines.data.sharding import GlobalOrderSource
 
@@ -23,6 +25,9 @@ from lightning_coll.engines.data.sharding import GlobalOrderSource
 class _MicroBatch(NamedTuple):
     number: int
     batches: list[Any]
+
+    def copied(self) -> "_MicroBatch":
+        return _MicroBatch(self.number, copy_of(self.batches))
 
 
 class StepRounds:
@@ -32,33 +37,44 @@ class StepRounds:
     ``limit`` is ``limit_train_batches``, and counts these rounds.
     """
 
-    def __init__(self, rows: EpochBatchIterator, mode: str, limit: float) -> None:
+    def __init__(self, rows: EpochBatchIterator, mode: str, limit: float, when_dry: WhenDry) -> None:
         self.rows, self._mode, self._limit = rows, mode, limit
+        self._has_gaps = when_dry is WhenDry.REPEAT  # any row may then hold stand-ins, on any rank
+        self._may_reuse_memory = not all(_collates(source.loader) for source in rows.sources)
         self._plan = rows.sources[0].plan
+        assert self._plan.step is not None
+        self._step: int = self._plan.step
         self.length: int | None = None
         """Rounds in this epoch, if known."""
         self.read = 0
         self.ended_early = False
         self._waiting: deque[_MicroBatch] = deque()
-        self._spare: _MicroBatch | None = None
+        self._spares: deque[_MicroBatch] = deque(maxlen=2)
+        """Copies of this rank's batches on either side of a step's start."""
+        self._stand_in: _MicroBatch | None = None
         self._given: dict[int, tuple[Round, int]] = {}
         self._holes: set[int] = set()
+        """Places in the rows that hold a stand-in."""
         self._end: int | None = None
+        """The place at which the epoch ends, if known."""
         self._measure(None)
         self._planned = self._end
 
     def open(self, plan: Plan, window: int, as_planned: bool) -> None:
         """Begin an epoch, with the step that starts in the next row. A step has ``window`` rounds."""
-        assert plan.step is not None
         self.rows.open(plan, 1, as_planned)
-        self._plan, self.read, self.ended_early = plan, -(-self.rows.read * plan.world // plan.step) * window, False
+        self._plan, self.read, self.ended_early = plan, -(-self.rows.read * plan.world // self._step) * window, False
         self.end_epoch()
         self._given, self._holes = {}, set()
         is_capped = as_planned and self._planned and self.rows.planned == -(-self._planned // plan.world)
         self._measure(self._planned if is_capped else None)
+        is_limited = isinstance(self._limit, int) and self._end == plan.first(self._limit)
+        self.rows.last_ranks = self._end % plan.world if is_limited and self._end else None
 
     def end_epoch(self) -> None:
-        self._waiting, self._spare = deque(), None
+        self._waiting.clear()
+        self._spares.clear()
+        self._stand_in = None
 
     def round(self, number: int) -> Round:
         return self._given[number][0] if number in self._given else FULL
@@ -70,51 +86,60 @@ class StepRounds:
     def __next__(self) -> list[Any]:
         plan, number = self._plan, self.read
         start, stop = plan.first(number), plan.first(number + 1)
-        while self.rows.read * plan.world < (stop := min(stop, self._end if self._end is not None else stop)):
+        while self.rows.read * plan.world < (stop := self._before_end(stop)):
             self._read_row(start)
         if start >= stop:
             self.ended_early = self.length is not None and number < self.length
             raise StopIteration
         ranks = tuple(index % plan.world for index in range(start, stop) if index not in self._holes)
-        assert self._spare is not None
-        is_real = plan.rank in ranks
-        own = self._waiting.popleft() if is_real else _copied(self._spare)
-        self._given[number] = Round(ranks, not is_real), own.number
-        self._given.pop(number - 2, None)  # Lightning reads at most one ahead
+        self._holes.difference_update(range(start, stop))
         self.read += 1
+        if start % self._step == 0:  # a resumed run has read the same rows, and so gets the same stand-in
+            self._stand_in = next(spare for spare in reversed(self._spares) if spare.number < start + plan.world)
         if self.rows.is_uneven and self.read < (self.length or 0):
             self._look_for_end(stop)
+        assert self._stand_in is not None
+        is_real = plan.rank in ranks
+        own = self._waiting.popleft() if is_real else self._stand_in.copied()  # the step may change it
+        self._given[number] = Round(ranks, not is_real), own.number
+        self._given.pop(number - 2, None)  # Lightning reads at most one ahead
         return own.batches
+
+    def _before_end(self, place: int) -> int:
+        return place if self._end is None else min(place, self._end)
 
     def _look_for_end(self, stop: int) -> None:
         """A last round must be known as such, or its step is never taken. Within a step the weights hold still."""
-        if stop % (self._plan.step or 1) and self.rows.read * self._plan.world == stop != self._end:
+        if stop % self._step and self.rows.read * self._plan.world == stop != self._end:
             self._read_row(stop)
         self.ended_early = stop == self._end
 
     def _read_row(self, start: int) -> None:
         plan, row = self._plan, self.rows.read
+        if self._may_reuse_memory and self._waiting:
+            self._waiting.append(self._waiting.pop().copied())
         if (batches := next(self.rows, None)) is None:
             self._end = row * plan.world
             return
         if (real := self.rows.round(row).ranks) is not None:
             self._holes |= {row * plan.world + rank for rank in set(range(plan.world)).difference(real)}
-            if self.rows.total is not None:
-                self._end = self.rows.total if self._end is None else min(self._end, self.rows.total)
+            if not self._has_gaps:
+                self._end = self._before_end(row * plan.world + len(real))
         own = _MicroBatch(plan.index(row), batches)
-        self._spare = self._spare or _copied(own)
         if self._mode == "max_size":  # a loader that has ended within this row
             pairs = zip(self.rows.sources, batches, strict=True)
             batches[:] = [None if isinstance(s, GlobalOrderSource) and own.number >= s.total() else b for s, b in pairs]
+        if (own.number + plan.world) % self._step < 2 * plan.world:
+            self._spares.append(own.copied())
         if own.number >= start and own.number not in self._holes:  # a resumed run reads its first row again
             self._waiting.append(own)
 
     def _measure(self, most: int | None) -> None:
         plan, rows = self._plan, self.rows
-        if rows.total is None:
+        if rows.length is None or rows.total is None:
             self.length = self._end = None
             return
-        ends = [rows.total, *([] if most is None else [most])]
+        ends = [rows.length * plan.world if self._has_gaps else rows.total, *([] if most is None else [most])]
         dealt = [source.total() for source in rows.sources if isinstance(source, GlobalOrderSource)]
         if self._mode == "min_size":
             ends += dealt
@@ -133,9 +158,6 @@ def row_limit(plan: Plan, limit: float) -> float:
     return -(-plan.first(limit) // plan.world) if isinstance(limit, int) else 1.0
 
 
-def _copied(original: _MicroBatch) -> _MicroBatch:
-    """User code may change a batch in place."""
-    try:
-        return copy.deepcopy(original)
-    except Exception:  # a batch can be anything
-        return original
+def _collates(loader: Any) -> bool:
+    """Whether each batch is made anew, so that reading the next leaves it alone."""
+    return isinstance(loader, DataLoader) and loader.batch_sampler is not None

@@ -35,7 +35,7 @@ class BatchWeigher(Protocol):
 
 
 class DataAdapter(Adapter):
-    def __init__(self, context: RunContext, weigher: BatchWeigher = None) -> None:  # type: ignore[assignment]
+    def __init__(self, context: RunContext, weigher: BatchWeigher) -> None:
         super().__init__(context)
         self._weigher = weigher
         self.streams = RandomStreams(context)
@@ -214,7 +214,7 @@ class DataAdapter(Adapter):
         rows, when_dry = row_limit(plan, limit), uneven_data.when_dry(self.context)
         self.batches = loader.batches = EpochBatchIterator(sources, mode, rows, control, self._said, when_dry)
         if plan.step:
-            self._steps = StepRounds(self.batches, mode, limit)
+            self._steps = StepRounds(self.batches, mode, limit, when_dry)
             self.batches.say(accumulation.describe_idling(plan.step, plan.world), warn=False)
         loader.rounds = self._steps or self.batches
 
