@@ -1,11 +1,13 @@
 """``master_weights=True``, against a plain loop that keeps a float32 twin of a bf16 module."""
 
 import copy
+import os
 from functools import partial
 
 import lightning.pytorch as pl
 import pytest
 import torch
+from lightning.pytorch.tuner import Tuner
 from torch import nn
 
 from lightning_coll import CollStrategy, ranks
@@ -119,6 +121,7 @@ class Lookahead(torch.optim.Optimizer):
         return self.inner.state_dict()
 
 
+@pytest.mark.slow
 def test_optimizers_of_every_kind_update_the_masters(tmp_path):
     kinds = {
         "tiny steps": partial(torch.optim.SGD, lr=1e-4),
@@ -270,6 +273,7 @@ def test_a_second_fit_goes_on_from_the_masters_and_leaves_a_plain_module(tmp_pat
     run_ranks(check, 2)
 
 
+@pytest.mark.slow
 def test_a_resume_is_exact_and_stock_lightning_opens_the_file(backend, tmp_path):
     path = tmp_path / "a.ckpt"
 
@@ -295,6 +299,7 @@ def test_a_resume_is_exact_and_stock_lightning_opens_the_file(backend, tmp_path)
     assert dtypes == {torch.float32}
 
 
+@pytest.mark.slow
 def test_invariant_bits_hold_across_world_sizes_modes_and_a_resume(tmp_path):
     def run(mode, **options):
         strategy = mode | {"deterministic": "invariant", "micro_batches_per_step": 6, "seed": 0, "bucket_mb": 0.004}
@@ -315,6 +320,112 @@ def test_invariant_bits_hold_across_world_sizes_modes_and_a_resume(tmp_path):
     (expected,) = run_ranks(lambda: run({}).strategy.state_digest(), 1)
     assert run_ranks(first, 2) == [expected] * 2
     assert run_ranks(second, 3) == [{expected}] * 3
+
+
+class Manual(Net):
+    """Steps two optimizers behind Lightning's back."""
+
+    def __init__(self):
+        super().__init__(momentum)
+        self.automatic_optimization = False
+
+    def configure_optimizers(self):
+        params = list(self.parameters())
+        return momentum(params[:3]), momentum(params[3:])
+
+    def training_step(self, batch, _):
+        self.zero_grad()
+        self.manual_backward(self.loss(batch))
+        for optimizer in self.optimizers(use_pl_optimizer=False):
+            optimizer.step()
+
+
+class Looks(pl.Callback):
+    def on_train_start(self, trainer, module):
+        trainer.optimizers[0].register_step_pre_hook(lambda *_: self.look(module))
+        trainer.optimizers[0].register_step_post_hook(lambda *_: self.look(module))
+
+    def look(self, module):
+        weight = module.last.weight
+        assert (weight.shape, weight.dtype) == ((10, 37), torch.bfloat16)
+        assert module.global_step == 0 or weight.grad.dtype == torch.float32
+
+
+@pytest.mark.slow
+def test_user_code_sees_bf16_weights_and_float32_gradients(tmp_path):
+    def after_the_tuner(mode):
+        module, options = net(), {"max_epochs": 1, "use_distributed_sampler": False, "default_root_dir": tmp_path}
+        module.lr = 0.05
+        trainer = make_trainer(mode | {"master_weights": True}, precision="bf16-true", **options)
+        Tuner(trainer).lr_find(module, own_batches(3), num_training=3, update_attr=False)
+        trainer.fit(module, own_batches(3))
+        return trainer
+
+    def check():
+        twins = Twins(net()).train(2, 3)
+        for mode in ({}, MODES["overlap"]):
+            compiled = net()
+            compiled.last.compile(backend="aot_eager")
+            assert_follows(train(compiled, mode, 3), twins, tmp_path / "a.ckpt", "compiled")
+            assert_close(compiled.last.weight.grad + 0, twins.masters.last.weight.grad.bfloat16(), 0)
+            assert_follows(train(net(), mode, 3, callbacks=[Looks()]), twins, tmp_path / "a.ckpt", "step hooks")
+            assert_follows(train(Manual().float(), mode, 3), twins, tmp_path / "a.ckpt", "manual")
+            assert_follows(after_the_tuner(mode), twins, tmp_path / "a.ckpt", "tuner")
+
+    run_ranks(check, 2)
+
+
+def test_a_run_may_resume_with_or_without_masters(tmp_path):
+    def check():
+        path, plain = tmp_path / "a.ckpt", partial(fit, strategy=SHARDED, precision="bf16-true")
+        plain(net(adamw), max_steps=1).save_checkpoint(path)
+        for run, steps, dtype in ((partial(train, mode=SHARDED), 2, torch.float32), (plain, 3, torch.bfloat16)):
+            checkpoint = saved(run(net(adamw), ckpt_path=path, max_steps=steps), path)
+            entry = checkpoint["optimizer_states"][0]["state"][0]
+            assert entry["step"] == steps
+            assert entry["exp_avg"].dtype == checkpoint["state_dict"]["last.bias"].dtype == dtype
+
+    run_ranks(check, 2)
+
+
+@pytest.mark.slow
+def test_forked_ranks_save_masters_and_their_parent_saves_the_weights(tmp_path):
+    def check():
+        for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "MASTER_PORT"):
+            del os.environ[name]
+        callback = pl.callbacks.ModelCheckpoint(tmp_path)
+        trainer = train(net(), SHARDED | {"start_method": "fork"}, 2, devices=2, callbacks=[callback])
+        return torch.load(callback.best_model_path)["state_dict"], saved(trainer, tmp_path / "a.ckpt")["state_dict"]
+
+    ((from_ranks, from_parent),) = run_ranks(check, 1)
+    assert_close(from_ranks, weights(Twins(net()).train(1, 2).masters), ROUNDING)  # both ranks have the same batches
+    assert_close(from_parent, {name: tensor.bfloat16().float() for name, tensor in from_ranks.items()}, 0)
+
+
+def test_a_step_that_raises_leaves_the_bf16_weights():
+    class Raises(torch.optim.SGD):
+        def step(self, closure=None):
+            closure()
+            raise KeyError
+
+    def check():
+        for mode in ({}, SHARDED):
+            module = net(Raises)
+            with pytest.raises(KeyError):
+                train(module, mode | {"elementwise_optimizers": [Raises]})
+            assert_close(weights(module), weights(net().bfloat16()), 0)
+
+    run_ranks(check, 1)
+
+
+def test_two_parameters_over_one_memory_are_refused():
+    def check():
+        module = net().to(torch.bfloat16)
+        module.twin.bias = nn.Parameter(module.middle.bias.data)
+        with pytest.raises(ConfigError, match=r"cannot update master weights.*same memory"):
+            train(module, {})
+
+    run_ranks(check, 1)
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-true"])

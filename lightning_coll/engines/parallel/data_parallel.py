@@ -343,7 +343,7 @@ class DataParallel:
     def widened(self, state: dict[str, Any]) -> dict[str, Any]:
         """A state dict of the module's, with any masters in place of their weights on the first rank. Collective."""
         if masters := self.masters:
-            is_alone = self._is_alone()
+            is_alone = not dist.is_initialized() or self._is_alone()  # as in the parent of forked ranks
             gathered = {} if is_alone else masters.gather()
             if is_alone or groups.world.rank == 0:
                 masters.watch(self.module)

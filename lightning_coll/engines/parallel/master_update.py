@@ -18,7 +18,7 @@ from lightning_coll.ranks import get_global_rank
 
 # Two Python objects trade all that lies beneath them, as in torch.utils.swap_tensors, which refuses a tensor that a
 # graph holds. Assigning another dtype to .data would drop the parameter's accumulator, with its hooks and its stream.
-_swap = torch._C._swap_tensor_impl  # type: ignore[attr-defined]
+_swap = torch._C._swap_tensor_impl
 
 
 class StandIns:
@@ -145,7 +145,9 @@ class MasterUpdate:
             return loss
 
         self._enter(optimizer)
-        return (args, {**kwargs, "closure": on_weights}) if "closure" in kwargs else ((optimizer, on_weights), kwargs)
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": on_weights}
+        return (optimizer, on_weights, *args[2:]), kwargs
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         if self._depth and not self._is_sharded(optimizer):

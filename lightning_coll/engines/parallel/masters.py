@@ -308,7 +308,7 @@ def _merge(master: Tensor, loaded: Tensor, weight: Tensor, is_intact: Tensor, in
 
 
 def _in_memory_order(value: Tensor, like: Tensor) -> Tensor:
-    return value.permute(sorted(range(like.dim()), key=lambda dim: -like.stride(dim))).reshape(-1)
+    return value.permute(sorted(range(like.dim()), key=lambda dim: -like.stride()[dim])).reshape(-1)
 
 
 def _place(value: Any) -> tuple | None:
