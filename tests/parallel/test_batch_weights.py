@@ -33,18 +33,18 @@ def load(entry):
 
 
 class Deal(Callback):
-    def __init__(self, steps, run=True):
-        self.rounds, self.run = [(entries, len(real_batches(rounds))) for rounds in steps for entries in rounds], run
+    def __init__(self, steps):
+        self.rounds = [(entries, len(real_batches(rounds))) for rounds in steps for entries in rounds]
 
     def on_train_batch_start(self, trainer, _module, _batch, index):
         entries, count = self.rounds[index]
         trainer.strategy.parallel.average_over(count)
         if isinstance(entries[trainer.global_rank], tuple):
-            trainer.strategy.parallel.stand_in(self.run)
+            trainer.strategy.parallel.stand_in()
 
 
-def fit(module, strategy, steps=STEPS, run=True, **options):
-    deal = Deal(steps, run)
+def fit(module, strategy, steps=STEPS, **options):
+    deal = Deal(steps)
     data = DataLoader([load(entries[ranks.get_global_rank()]) for entries, _ in deal.rounds], batch_size=None)
     options |= {"max_epochs": 1, "use_distributed_sampler": False, "accumulate_grad_batches": len(steps[0])}
     make_trainer({"bucket_mb": 0.004} | strategy, callbacks=[deal], **options).fit(module, data)
@@ -89,10 +89,9 @@ def check_modes():
     expected, sharded = plain_loop(Net(momentum)), {"grad_sync": "reduce_scatter"}
     for strategy in {}, sharded, sharded | {"shard_gradients": False}:
         assert_close(fit(Net(momentum), strategy), expected, case=strategy)
-    assert_close(fit(Net(momentum), sharded, run=False), expected, case="without training_step")
     # These give a stand-in's parameters zeros, so it must use no others than the step's batches.
     steps = [[[(0,) if entry == (RARE,) else entry for entry in entries] for entries in rounds] for rounds in STEPS]
-    assert_close(fit(Net(momentum), {"grad_sync": "torch_ddp"}, steps, run=False), expected, case="torch_ddp")
+    assert_close(fit(Net(momentum), {"grad_sync": "torch_ddp"}, steps), expected, case="torch_ddp")
     assert_close(fit(Reader(momentum), sharded, steps), expected, case="on_after_backward")
     rounds = [[entries] for rounds in steps for entries in rounds]
     for is_bare in False, True:

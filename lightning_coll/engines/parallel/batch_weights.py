@@ -32,9 +32,9 @@ class BatchWeights:
     def __init__(self, parallel: DataParallel) -> None:
         self._parallel = parallel
         self.is_stand_in = False
-        """Set before a batch that is to have weight zero."""
+        """Whether the batch has weight zero. The loop sets this and ``count`` for each batch."""
         self.count: int | None = None
-        """Set on all ranks before the last batch of a short step: its batches, over the ranks that average together."""
+        """On all ranks, for the last batch of a short step: its batches, over the ranks that average together."""
         self._opens_window = self._is_weighed = self._in_backward = False
         self._rounds, self._batches = 1, 1.0
         self._factor: Factor = 1.0
@@ -45,15 +45,12 @@ class BatchWeights:
         """Encloses a batch's work. A full step has ``rounds`` batches on each rank, and is a mean over ``batches``."""
         self._opens_window, self._rounds, self._batches, self._is_weighed = opens_window, rounds, batches, False
         self._factor = 0.0 if self.is_stand_in else 1.0
-        try:
-            with ExitStack() as hooks:
-                if self._parallel.loop.is_manual():
-                    self._factor *= self._correction()
-                    if self._factor != 1:
-                        hooks.enter_context(changing_gradients(self._accumulators(), self._weigh_bare_pass))
-                yield
-        finally:
-            self.is_stand_in, self.count = False, None
+        with ExitStack() as hooks:
+            if self._parallel.loop.is_manual():
+                self._factor *= self._correction()
+                if self._factor != 1:
+                    hooks.enter_context(changing_gradients(self._accumulators(), self._weigh_bare_pass))
+            yield
 
     def end_forward(self) -> None:
         """Not for a manual loop, whose batches count within their own round."""

@@ -145,14 +145,9 @@ class ParallelAdapter(Adapter):
         assert self._weighting is not None
         return self._weighting
 
-    def stand_in(self, run: bool = True) -> None:
-        """This rank's batch has weight zero. Unless ``run``, ``training_step`` is left out where the mode allows it."""
-        self.weighting.stand_in(run)
-
-    @property
-    def is_stand_in(self) -> bool:
-        """True until the batch's optimization has ended."""
-        return self._weighting is not None and self._weighting.weights.is_stand_in
+    def stand_in(self) -> None:
+        """This rank's batch has weight zero. It runs, so that collectives meet."""
+        self.weighting.stand_in()
 
     def average_over(self, count: int) -> None:
         """On all ranks: the step that this batch ends has ``count`` batches, over the ranks that average together.

@@ -23,7 +23,7 @@ class Weighting:
         self._context, self._core = context, core
         self._key = context.options.loss_weight_key
         self.weights = WeightedMean(core, scales_loss) if self._key else BatchWeights(core)
-        self._listens = self._skips_step = False
+        self._listens = False
         self._divisor: float | None = None
         """Of each loss, where that is not ``accumulate_grad_batches``."""
         size, world = context.options.micro_batches_per_step, context.world_size
@@ -35,16 +35,15 @@ class Weighting:
             self._refuse_manual_optimization()
             self._listen()
 
-    def stand_in(self, run: bool) -> None:
+    def stand_in(self) -> None:
         self._listen()
         self.weights.is_stand_in = True
-        self._skips_step = not run and self._core.bucketed is not None and not self._core.loop.is_manual()
 
     def average_over(self, count: int) -> None:
         self._listen()
         self.weights.count = count
 
-    def add_in_order(self, ranks: Sequence[int]) -> None:
+    def add_in_order(self, ranks: Sequence[int] | None) -> None:
         self._listen()
         if (sync := self._core.bucketed) and sync.invariance:
             sync.reducer.grads.comm_hook.order = sync.invariance.statistics.order = ranks
@@ -56,23 +55,24 @@ class Weighting:
             events.optimizer_step.around(Order.PARALLEL, self._optimizer_step)
             events.training_step.around(Order.PARALLEL, self._training_step)
             events.backward.around(Order.PARALLEL, self._backward)
+            events.batch_processed.before(Order.PARALLEL, self._forget)
             self._core.vetoes.append(self.weights.is_empty)
+
+    def _forget(self) -> None:
+        """Also after a batch that was never optimized, as when ``on_train_batch_start`` returns -1."""
+        self.weights.is_stand_in, self.weights.count = False, None
+        self.add_in_order(None)
 
     def _optimize(self, run: Callable[..., Any], *args: Any) -> Any:
         core, rounds = self._core, self._context.trainer.accumulate_grad_batches
         if self._key:
             self._refuse_manual_optimization()
         batches = (self._divisor or rounds) * (1 if core.options.invariant else core.sync.comm.size)
-        try:
-            with self.weights.batch(not core.loop.is_manual() and not args[1] % rounds, rounds, batches):
-                return run(*args)
-        finally:
-            self._skips_step = False
-            if core.bucketed:
-                core.bucketed.reducer.grads.comm_hook.order = None
+        with self.weights.batch(not core.loop.is_manual() and not args[1] % rounds, rounds, batches):
+            return run(*args)
 
     def _training_step(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        output = self._core.loss_or_stand_in(None) if self._skips_step else run(*args, **kwargs)
+        output = run(*args, **kwargs)
         if isinstance(self.weights, WeightedMean):
             trainer = self._context.trainer
             place = f"batch {trainer.fit_loop.epoch_loop.batch_idx} of epoch {trainer.current_epoch}"
