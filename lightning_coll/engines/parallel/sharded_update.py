@@ -201,9 +201,9 @@ class ShardedUpdate:
             for param, piece in zip(params, owned[1] if owned else repeat(None), strict=False):
                 param.grad = piece
             if whole:
-                values = (bucket.shard_of(weights.flat), weights.flat) if masters is None else (masters, None)
+                shard, flat = (bucket.shard_of(weights.flat), weights.flat) if masters is None else (masters, None)
                 gradient_shard = owned[0] if owned and self._reducer.grads.is_sharded else None
-                held[bucket] = Held(*values, self._open[-1][1], gradient_shard)
+                held[bucket] = Held(shard, flat, self._open[-1][1], gradient_shard)
         if whole:
             whole.borrow(optimizer, held)
         if not (is_elementwise(optimizer) or needs_whole_tensors(optimizer)):

@@ -63,7 +63,7 @@ class WholeTensors:
             param.grad = None
         # That is not enough: many a Muon makes up a zero gradient for a parameter that has none.
         for group in optimizer.param_groups:
-            lists = {key: group[key] for key in ("params", "param_names") if key in group}
+            lists: dict[str, Any] = {key: group[key] for key in ("params", "param_names") if key in group}
             kept = [n for n, param in enumerate(group["params"]) if param not in self._others]
             self._groups.append((group, lists))
             group.update({key: [items[n] for n in kept] for key, items in lists.items()})
