@@ -61,3 +61,10 @@ def test_a_large_model_takes_few_all_to_alls_and_no_padding(world, most_routes):
         assert len(routes) <= most_routes < len(buckets)
         assert sum(sum(route.to_owners) for route in routes) <= 1.001 * total / world
         assert sum(sum(route.from_shards) for route in routes) <= max(total / world * 1.2, largest)
+
+
+def test_the_rank_that_has_fewest_matrices_does_not_get_all_the_vectors():
+    matrices, vectors = [torch.empty(64, 64) for _ in range(5)], [torch.empty(64) for _ in range(5)]
+    _, owners, _ = lay_out(matrices + vectors, 0, 3)
+    for params in (matrices, vectors):
+        assert sorted(Counter(owners[param] for param in params).values()) == [1, 2, 2]

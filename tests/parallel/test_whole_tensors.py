@@ -201,3 +201,22 @@ def test_compressed_updates_leave_equal_replicas():
     plain_loop(module := Net(adafactor).float(), 3, 3)
     assert_close(first, weights(module), 1e-4)
     assert_close(others, [first] * 2, 0)
+
+
+class Failing(Flagged):
+    def step(self, closure=None):
+        super().step(closure)
+        raise FloatingPointError
+
+
+def test_a_step_that_raises_leaves_whole_groups_and_parameters():
+    def check():
+        with core.build(module := Net(Failing), WHOLE | {"whole_tensor_optimizers": ["Failing"]}) as parallel:
+            (optimizer,) = parallel.optimizers
+            before = [[(id(param), param.shape) for param in group["params"]] for group in optimizer.param_groups]
+            with pytest.raises(FloatingPointError):
+                core.take_steps(parallel, 1)
+            assert [[(id(p), p.shape) for p in group["params"]] for group in optimizer.param_groups] == before
+            assert all(param.untyped_storage().nbytes() == param.nbytes for param in module.parameters())
+
+    core.on_ranks(check, 2)
