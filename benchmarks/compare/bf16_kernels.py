@@ -1,10 +1,11 @@
 """Products of bf16 matrices for a CPU that has no instructions for them, where torch's own take up to 70 times as long.
 
-They go through float32 in small tiles, which add a few MiB to a rank's memory. Every contender of a case gets them.
+They go through float32 in small tiles, which add about 1 MiB to a rank's memory. Every contender of a case gets them.
 """
 
 import warnings
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -35,9 +36,10 @@ def addmm(base: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: 
     if left.dtype != torch.bfloat16:
         return torch.addmm(base, left, right, beta=beta, alpha=alpha, out=result)  # that overload is still torch's
     base = base.expand_as(result)
-    for i in range(0, len(left), _TILE):
-        rows = left[i : i + _TILE].float()
-        for j in range(0, right.shape[1], _TILE):
-            place = slice(i, i + _TILE), slice(j, j + _TILE)
-            result[place] = base[place].float().addmm_(rows, right[:, place[1]].float(), beta=beta, alpha=alpha)
+    rows, inner, columns = ([slice(i, i + _TILE) for i in range(0, n, _TILE)] for n in (*left.shape, right.shape[1]))
+    for i, j in product(rows, columns):
+        tile = base[i, j].float().mul_(beta)
+        for k in inner:
+            tile.addmm_(left[i, k].float(), right[k, j].float(), alpha=alpha)
+        result[i, j] = tile
     return result
