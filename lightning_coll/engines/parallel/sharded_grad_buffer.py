@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from lightning_coll.comm.control import ControlChannel
+from lightning_coll.comm.groups import groups
 from lightning_coll.engines.parallel.autograd import accumulators
 from lightning_coll.engines.parallel.buckets import Bucket, real
 from lightning_coll.engines.parallel.comm_hooks import CommHook, Exchange, OrderedHook, finish_all
@@ -22,8 +23,6 @@ from lightning_coll.errors import CollError
 from lightning_coll.process.call_site import user_line
 from lightning_coll.process.garbage import collector_paused
 from lightning_coll.ranks import get_global_rank
-
-_STAGES = 2
 
 
 class StagingBuffer:
@@ -94,7 +93,9 @@ class ShardedGradBuffer(GradBuffer):
         super().__init__(comm_hook)
         self.waits_in_send = True
         self._on_read = on_read
-        self._stages = [StagingBuffer(2 * bucket_bytes + 2**20) for _ in range(_STAGES)]
+        # A second stage keeps the link busy while a bucket is packed. Within a host, gloo's link is the CPU itself.
+        has_link = not comm_hook.comm.is_gloo or groups.host.size < groups.world.size
+        self._stages = [StagingBuffer(2 * bucket_bytes + 2**20) for _ in range(1 + has_link)]
         self._shards: dict[Bucket, tuple[Tensor, list[Tensor | None]]] = {}
         self._turn = 0
         self._slots: dict[Bucket, list[_Slot]] = {}
@@ -114,7 +115,7 @@ class ShardedGradBuffer(GradBuffer):
             self._send(bucket)
 
     def _send(self, bucket: Bucket) -> None:
-        stage, slots = self._stages[self._turn % _STAGES], self._slots[bucket]
+        stage, slots = self._stages[self._turn % len(self._stages)], self._slots[bucket]
         self._turn += 1
         flat, views = stage.open(bucket)
         for slot in slots:
@@ -133,8 +134,8 @@ class ShardedGradBuffer(GradBuffer):
         self._cover([slot for slot in slots if slot.is_trained or slot.param.requires_grad])
 
     def drain(self) -> None:
-        for turn in range(self._turn, self._turn + _STAGES):
-            self._stages[turn % _STAGES].finish()
+        for turn in range(self._turn, self._turn + len(self._stages)):
+            self._stages[turn % len(self._stages)].finish()
         self._turn = 0
 
     def publish(self) -> None:
