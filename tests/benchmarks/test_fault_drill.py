@@ -29,6 +29,23 @@ def test_the_report_has_the_mean_the_most_and_the_count():
 
 
 @pytest.mark.slow
+def test_faults_lose_no_step_that_could_be_kept_and_end_with_the_unbroken_runs_digest():
+    drill = Drill(Path.cwd(), epochs=3)
+    faults = [
+        Fault(Launch(4, "replicated"), "kill", "backward", 0, steps=1),
+        Fault(Launch(3, "sharded"), "exception", "forward", 1, steps=1, fraction=0.5),
+        Fault(Launch(2, "sharded"), "kill", "write", 0, fraction=0.3),
+        Fault(Launch(5, "sharded"), "SIGTERM", "update", 4, steps=1),
+        Fault(Launch(2, "replicated"), "kill", "update", 1, steps=2),
+        Fault(Launch(1, "replicated"), "exception", "any call", 0, fraction=0.4),
+    ]
+    drill.run(faults)
+    assert drill.problems == {}
+    assert [outcome.fault for outcome in drill.outcomes] == faults
+    assert [outcome.lost for outcome in drill.outcomes if not outcome.excuse] == [0] * 4
+
+
+@pytest.mark.slow
 def test_the_drill_notices_planted_defects(monkeypatch):
     drill = Drill(Path.cwd(), epochs=1)
     monkeypatch.setattr(storage, "_remove_stale", lambda *_: None)

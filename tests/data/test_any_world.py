@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torchmetrics import SumMetric
 
 from lightning_coll.errors import ConfigError
-from tests.data.kit import Model, SaveAt, Stream, Validated, fit, logged, rank, shuffled, with_text, world
+from tests.data.kit import Model, SaveAt, Stream, Validated, fit, logged, rank, shuffled, sweep, with_text, world
 from tests.harness import run_ranks
 
 M = 5
@@ -201,7 +201,7 @@ def weight_after(loader, path=None, grad_sync="all_reduce", **options):
 
 
 @pytest.mark.parametrize(
-    "grad_sync", ["all_reduce", pytest.param("reduce_scatter", marks=pytest.mark.slow), "torch_ddp"]
+    "grad_sync", sweep(["all_reduce", "reduce_scatter", "torch_ddp"], slow=["reduce_scatter", "torch_ddp"])
 )
 def test_without_invariance_the_maths_is_that_of_one_process_and_no_batch_is_lost(grad_sync):
     def run():
@@ -214,6 +214,15 @@ def test_without_invariance_the_maths_is_that_of_one_process_and_no_batch_is_los
                 close(weight_after(loader, path, **options))
 
     run_ranks(run, 3)
+
+
+@pytest.mark.slow
+def test_without_invariance_a_resized_run_has_the_same_maths():
+    loader, batches = DATA["dealt, with a short last batch"]
+    run_ranks(lambda: weight_after(loader, callbacks=[SaveAt("3")]), 3)
+    for size, number in (2, 1), (4, 3), (1, 2), (2, 4):
+        weight = run_ranks(weight_after, size, loader, f"3-on_train_batch_end-{number}.ckpt")[0]
+        torch.testing.assert_close(weight, plain_loop(batches, batches), rtol=0, atol=1e-12)
 
 
 def test_a_stream_that_goes_on_in_the_next_epoch_loses_nothing_at_the_limit():
@@ -233,7 +242,7 @@ def test_under_local_sgd_each_rank_trains_all_its_own_batches():
         seen = []
 
         def note(number):
-            seen.extend([int(number) % 100] * (not model.trainer.strategy.parallel.is_stand_in))
+            seen.extend([int(number) % 100] * (not model.trainer.strategy.is_stand_in))
 
         fit(model, strategy=PLAIN | {"grad_sync": "local_sgd", "sync_every": 2}, max_epochs=1)
         return seen
