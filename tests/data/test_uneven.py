@@ -82,7 +82,7 @@ class Net(pl.LightningModule):
 
     def training_step(self, batch):
         number = number_of(batch)
-        if self.trainer.strategy.data.is_stand_in():
+        if self.trainer.strategy.is_stand_in:
             self.stand_ins.append(number)
         else:
             self.trace.append((self.global_step, number))

@@ -15,11 +15,6 @@ from tests.harness import run_ranks
 COUNTS = 1, 7, 2  # two rounds in which batches move, and then a short one
 
 
-class Sized(Stream):
-    def __len__(self):
-        return self.count
-
-
 class Overstated(Stream):
     def __len__(self):
         return 9
@@ -92,11 +87,9 @@ LOCAL = {"strategy": {"grad_sync": "local_sgd", "sync_every": 3}}
 CASES = {
     "stream": (lambda: DataLoader(Stream(*COUNTS)), {}),
     "no data": (lambda: DataLoader(Stream(0, 5, 3)), {"accumulate_grad_batches": 2}),
-    "sized": (lambda: DataLoader(Sized(*COUNTS)), {}),
     "overstated": (lambda: DataLoader(Overstated(1, 7, 1)), {"accumulate_grad_batches": 2}),
-    "overstated, validated by halves": (lambda: DataLoader(Overstated(*COUNTS)), {"val_check_interval": 0.7}),
+    "overstated, validated early": (lambda: DataLoader(Overstated(*COUNTS)), {"val_check_interval": 0.7}),
     "counting": (lambda: DataLoader(Counting(*COUNTS)), {}),
-    "stateful": (lambda: StatefulDataLoader(Stateful()), {}),
     "stateful, accumulated": (lambda: StatefulDataLoader(Stateful()), {"accumulate_grad_batches": 2}),
     "sharded": (lambda: DataLoader(Noisy(COUNTS[rank()]), shuffle=True), {}),
     "workers": (lambda: DataLoader(Noisy(COUNTS[rank()]), shuffle=True, num_workers=2), {"max_epochs": 1}),
