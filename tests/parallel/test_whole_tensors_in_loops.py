@@ -16,6 +16,8 @@ from tests.parallel.parity import assert_parity
 from tests.parallel.test_optimizer_resume import scaled
 from tests.parallel.test_sharded_checkpoints import Strided, run
 from tests.parallel.whole_optimizers import WHOLE, Flagged, Pair, adafactor, two_optimizers
+from tests.resume import test_rescue
+from tests.resume.faults import Stateful
 
 
 class Manual(Net):
@@ -100,6 +102,17 @@ def test_masters_go_to_the_owners_and_resume_exactly(backend):
     reader = pl.Callback()
     reader.reads_gradients = True
     run_ranks(lambda: [check(Pair), check(Flagged, callbacks=[reader])], 2, backend=backend)
+
+
+class Rescued(Stateful):
+    def configure_optimizers(self):
+        return Pair(self.parameters())
+
+
+@pytest.mark.slow
+def test_owners_save_the_last_finished_step_after_a_fault():
+    moments = [("on_before_backward", 3, 3), ("on_train_batch_end", 2, 2)]
+    run_ranks(lambda: test_rescue.check(moments, model=Rescued, strategy=WHOLE), 2)
 
 
 def test_fabric_trains_and_resumes_as_under_ddp():
