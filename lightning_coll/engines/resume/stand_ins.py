@@ -88,7 +88,12 @@ class StandIns:
         now = {rank: {path: _digest(leaf) for path, leaf in leaves.items()} for rank, leaves in known.items()}
         for path in sorted(self._differing.union(*now.values()), key=repr):
             found = [digests.get(path) for digests in now.values()]
-            if path not in self._differing:
+            if path[-1:] == ("place",) and path[0] in (
+                "data",
+                "by loader",
+            ):  # in uneven data, no two are alike for long
+                is_known = False
+            elif path not in self._differing:
                 is_known = len(set(found)) == 1
             else:
                 is_known = found == [self._ranks[rank].get(path, [None])[0] for rank in now]

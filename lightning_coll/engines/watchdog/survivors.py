@@ -65,7 +65,7 @@ class Meeting:
             store, self._host = BackgroundCall(standby.connect).wait(TIMING.linger_s), standby.rank
         if store is None:
             raise CollError(f"the ranks can meet only through rank 0 or rank {standby.rank}, and neither answers")
-        self._store = dist.PrefixStore(f"survivors/{peers.runs}", store)
+        self._store: Any = dist.PrefixStore(f"survivors/{peers.runs}", store)
 
     def call_roll(self) -> None:
         """Wait for all ranks that are not known to be lost. Every rank then has the same ``present``."""
@@ -93,7 +93,7 @@ class Meeting:
         self._ask(self._store.set, name, str(len(parts)))
 
     def get(self, name: str, sender: int, deadline: float) -> Any:
-        """What ``sender`` puts there. None if it dies or leaves first, or once ``time.monotonic()`` is past ``deadline``."""
+        """What ``sender`` puts there. None if it dies or leaves first, or at ``deadline``, a monotonic time."""
         peers, store = self._peers, self._store
 
         def is_hopeless() -> bool:

@@ -221,7 +221,8 @@ class Rescue(Adapter):
         try:
             plan, ranks = choose(offers, self.context.world_size, self._points.stand_ins)
         except Refusal as refusal:
-            return self._refuse(refusal)
+            self._refuse(refusal)
+            return None
         chosen, rows = offers[plan.writer], []
         for rank, leaves in enumerate(ranks):
             offer = offers.get(rank, chosen)
@@ -254,7 +255,7 @@ class Rescue(Adapter):
         held, items = [], []
         for _, leaves, for_hooks in rows:
             own = unflatten(leaves, self.context.device)
-            blank = {"closing": None, "validations": {}, "globals": {}, "outputs": None}
+            blank: dict[str, Any] = {"closing": None, "validations": {}, "globals": {}, "outputs": None}
             held.append(pack({"values": own["values"], "history": own["history"], **blank, **for_hooks}))
             by_loader = {name: [entry[i] for i in range(len(entry))] for name, entry in own["by loader"].items()}
             items.append(own["data"] | by_loader)

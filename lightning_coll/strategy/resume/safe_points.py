@@ -78,7 +78,7 @@ class SafePoints:
         self._deferred: BaseException | None = None
         self._is_closing = self._in_validation = False
         self._event = device_event(context.device)
-        self._step_hook = None
+        self._step_hook: Any = None
         self._listen()
 
     def _listen(self) -> None:
