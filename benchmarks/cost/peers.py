@@ -58,6 +58,8 @@ class Peers:
         self._pickles.install()
         # The one thing that the peers must not echo.
         mock.patch.object(import_module("lightning_coll.comm.groups"), "_host_identity", _NextHost).start()
+        # Once per run, another rank opens a store and broadcasts its address.
+        mock.patch.object(import_module("lightning_coll.strategy.resume.rescue"), "Standby", lambda: None).start()
 
     def _communicate(self, op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> Any:
         given, tensors = by_name(op, args, kwargs), tensors_in(args)

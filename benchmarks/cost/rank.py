@@ -42,7 +42,7 @@ _MEMORY_BYTES = 3 * 2**30
 
 MODES = {
     **{name: contender(name) for name in ("ddp", "fsdp2", "all_reduce", "reduce_scatter", "overlap", "bf16", "fp16")},
-    **{name: contender(name) for name in ("overlap_bf16", "powersgd", "local_sgd", "invariant")},
+    **{name: contender(name) for name in ("overlap_bf16", "masters", "powersgd", "local_sgd", "invariant")},
     "torch_ddp": Contender("coll", {"grad_sync": "torch_ddp"}),
 }
 ALONE = contender("one_rank")
@@ -141,7 +141,7 @@ def _train(
         accelerator="cpu",
         devices=devices,
         num_nodes=world // devices,
-        precision="bf16-mixed",
+        precision="bf16-true" if mode.in_bf16 else "bf16-mixed",
         plugins=[LightningEnvironment(), _Discard()],
         callbacks=[phases, *(default_callbacks() if mode.kind == "coll" else [])],
         max_epochs=1,
