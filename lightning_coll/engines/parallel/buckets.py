@@ -115,7 +115,8 @@ class Bucket:
             sources = [source for source in sources if source is not None]
         if scale != 1 and self._is_coarse:
             for view, source in zip(views, sources, strict=True):
-                torch.mul(source, scale, out=view)
+                # Else a bf16 gradient's product would be rounded to bf16.
+                torch.mul(source if source.dtype == view.dtype else view.copy_(source), scale, out=view)
         elif sources:
             torch._foreach_copy_(views, sources)
             if scale != 1:
