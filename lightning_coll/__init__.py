@@ -18,6 +18,7 @@ from lightning_coll.errors import (
 )
 from lightning_coll.process.import_hook import when_imported
 from lightning_coll.process.packages import serve_twins
+from lightning_coll.verify import verify  # at once, or a later import of the package would take the name
 
 if sys.platform == "win32":
     raise ImportError("lightning_coll needs Linux. On Windows, run it under WSL, or use strategy='ddp'.")
@@ -39,6 +40,7 @@ __all__ = [
     "get_logger",
     "set_deterministic",
     "set_device",
+    "verify",
 ]
 
 _LAZY = {

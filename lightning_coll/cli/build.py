@@ -25,7 +25,7 @@ _AT_LEAST = {"accumulate_grad_batches": 1, "log_every_n_steps": 0, "gradient_cli
 
 def build(key: str, node: Any, kind: type) -> Any:
     """The ``kind`` of object that the config's ``node`` at ``key`` describes."""
-    target, arguments = _call_of(key, node)
+    target, arguments = call_of(key, node)
     with _blaming(key):
         built = target(**arguments)
     if not isinstance(built, kind):
@@ -48,7 +48,7 @@ def build_callbacks(nodes: Any) -> list[Callback]:
 
 def build_trainer(node: Any, strategy: Any, callbacks: list[Callback], default_steps: int | None) -> Trainer:
     """The Trainer, on every device that it may use."""
-    target, arguments = _call_of("trainer", node)
+    target, arguments = call_of("trainer", node)
     for name in ("strategy", "callbacks"):
         if name in arguments:
             raise ConfigError(f"trainer.{name} is not read. Set {name} at the top of the config.")
@@ -84,7 +84,7 @@ def _hardware(arguments: dict[str, Any]) -> dict[str, Any]:
     return chosen
 
 
-def _call_of(key: str, node: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
+def call_of(key: str, node: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
     if not isinstance(node, DictConfig) or "_target_" not in node:
         raise ConfigError(f"{key} needs a _target_, the dotted name of its class, next to that class's arguments.")
     with _blaming(key):

@@ -66,7 +66,7 @@ class Settings:
 
 
 @contextlib.contextmanager
-def _in_folder(folder: str) -> Iterator[None]:
+def in_folder(folder: str) -> Iterator[None]:
     previous = os.getcwd()
     os.chdir(folder)
     try:
@@ -79,9 +79,9 @@ def run(config: DictConfig) -> float | None:
     """Train, and return the monitored metric of the final weights."""
     for stream in (sys.stdout, sys.stderr):
         spare_stream(stream)
-    settings = _read_settings(config)
+    settings = read_settings(config)
     report = Report(settings.digest_every_n_steps, resumes=settings.ckpt_path == "last")
-    with _in_folder(get_original_cwd()):  # relative paths mean the same with hydra.job.chdir on
+    with in_folder(get_original_cwd()):  # relative paths mean the same with hydra.job.chdir on
         strategy = build("strategy", settings.strategy, Strategy)
         callbacks = [*build_callbacks(settings.callbacks), report]
         trainer = build_trainer(settings.trainer, strategy, callbacks, settings.default_steps)
@@ -113,7 +113,7 @@ def _say_how_to_go_on() -> None:
         print(f"To go on, run the same command with {shlex.quote(f'hydra.run.dir={folder}')}", flush=True)
 
 
-def _read_settings(config: DictConfig) -> Settings:
+def read_settings(config: DictConfig) -> Settings:
     try:
         OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:

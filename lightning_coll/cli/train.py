@@ -23,6 +23,11 @@ _FULL_ERROR = "HYDRA_FULL_ERROR"
 
 def main() -> None:
     """Compose the config that the command line asks for, and train."""
+    compose_and_call("run", "run")
+
+
+def compose_and_call(module: str, function: str, *overrides: str) -> None:
+    """Give the config to that function of ``cli``, as loaded for the config's Lightning package."""
     wants_tracebacks = os.environ.get(_FULL_ERROR) == "1"
     composed = False
     watch()
@@ -38,10 +43,10 @@ def main() -> None:
             if HydraConfig.get().mode == RunMode.MULTIRUN and not started_from_outside():
                 return sweep.run_in_subprocess()
             ours = OmegaConf.select(config, "lightning_package.coll", default="lightning_coll")
-            return import_module(f"{ours}.cli.run").run(config)
+            return getattr(import_module(f"{ours}.cli.{module}"), function)(config)
 
     with mistakes.reported(wants_tracebacks):
-        sys.argv[1:], folder = command_line.normalize(sys.argv[1:])
+        sys.argv[1:], folder = command_line.normalize([*sys.argv[1:], *overrides])
         config_files.search_first(folder)
         # Your modules are found next to the configs or in the working folder, whichever way the command was started.
         module_folders = [str(path) for path in (os.getcwd(), folder) if path]
