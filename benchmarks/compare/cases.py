@@ -194,7 +194,8 @@ _GPU_WAITS = replace(
 
 GROUPS = {
     "speed": (_MAIN, _HEAVY, _TINY, _TENSORS, _VALIDATION, _SHAPED, _LOCAL_SGD, _INVARIANT, _MUON),
-    "memory": (_MEMORY, _MASTERS),
+    "memory": (_MEMORY,),
+    "masters": (_MASTERS,),
     "scaling": (_MORE_PARAMETERS, _MORE_TENSORS),
     "quality": (_QUALITY,),
     "gpu": (_GPU_MAIN, _GPU_TINY, _GPU_TENSORS, _GPU_INVARIANT, _GPU_MEMORY, _GPU_WAITS),

@@ -57,6 +57,16 @@ class WholeTensors(Net):
         return torch.optim.Adafactor([param for param in self.parameters() if param.requires_grad])
 
 
+class Restless(Net):
+    """Changes a weight's memory format after the average has begun, and replaces a buffer in validation."""
+
+    def on_fit_start(self):
+        self.turned.data = self.turned.data.contiguous()
+
+    def on_validation_batch_end(self, *_):
+        self.norm.running_mean = self.norm.running_mean + 1
+
+
 class At(pl.Callback):
     """Runs ``action(trainer, module)`` after the first batch that leaves ``global_step`` at ``step``."""
 
@@ -136,6 +146,7 @@ def test_arguments_skipped_steps_and_changes_mid_run_are_as_in_lightning():
         compare({**MODES["overlap"], "compression": "bf16"})
         compare({"broadcast_buffers": False})
         compare(MODES["overlap"], module=WholeTensors)
+        compare(SHARDED, {"update_starting_at_step": 1}, module=Restless)
 
     run_ranks(run, 2)
 
