@@ -19,7 +19,7 @@ from lightning_coll.strategy.resume import rescue, safe_points
 from lightning_coll.strategy.watchdog import recovery
 from tests.data.kit import Samples, assert_same, rank, world
 from tests.harness import launch, report, run_ranks
-from tests.resume.faults import Bug, Fault, Stateful, saved_step, train
+from tests.resume.faults import Bug, Counting, Fault, Stateful, saved_step, train
 from tests.watchdog.drill import hurry, separate_hosts
 
 SHARDED = {"strategy": {"grad_sync": "reduce_scatter"}}
@@ -115,6 +115,12 @@ class Summing(Stateful):
         checkpoint["seen"] = self.all_gather(torch.tensor(self.seen)).sum()
 
 
+class OnRankZero(Counting):
+    def count(self, hook):
+        if rank() == 0:
+            super().count(hook)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "cause"),
@@ -122,10 +128,11 @@ class Summing(Stateful):
         ({"model": partial(Stateful, own_noise=True)}, "values/module/noise/state differs by rank"),
         ({"model": Summing}, "a hook of the save calls a collective"),
         ({"callbacks": lambda: [EarlyStopping("loss_epoch", check_on_train_epoch_end=True)]}, "depends on 'loss'"),
+        ({"callbacks": lambda: [OnRankZero()]}, "only rank 0 keeps OnRankZero/calls"),
     ],
 )
 def test_what_died_with_the_rank_is_not_made_up(options, cause):
-    assert cause in fail(kill("on_before_backward", 2, 1), **options)
+    assert cause in fail(kill("on_before_backward", 2, 0), **options)
     assert saved_step() is None
 
 

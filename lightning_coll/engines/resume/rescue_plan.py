@@ -35,6 +35,8 @@ class Offer:
     """The totals on which a scheduler or an early stop depends."""
     shards: str = ""
     """Which state is spread over the ranks, if any is."""
+    lacks: str = ""
+    """State of a callback that only rank 0 keeps."""
     for_hooks: dict[str, Any] = field(default_factory=dict)
 
 
@@ -82,6 +84,8 @@ def _plan(
     offers: Mapping[int, Offer], writer: int, together: bool, size: int, stand_ins: StandIns
 ) -> tuple[Plan, list[Leaves]]:
     chosen = offers[writer]
+    if chosen.lacks:
+        raise Refusal(f"only rank 0 keeps {chosen.lacks} up to date")
     known = {rank: offer.own for rank, offer in offers.items() if offer.moment == chosen.moment}
     try:
         ranks = stand_ins.complete(known, size)

@@ -111,6 +111,25 @@ class StandIns:
         return leaves
 
 
+class FirstRankOnly:
+    """Notices values that change on the first rank alone. A checkpoint holds that rank's, and no other can give them."""
+
+    def __init__(self) -> None:
+        self._first: dict[Path, bytes] | None = None
+        self.found: Path | None = None
+        """One that this rank lacks."""
+
+    def compare(self, own: Leaves, control: ControlChannel) -> None:
+        """Collective."""
+        small = {path: leaf for path, leaf in own.items() if getattr(leaf, "nbytes", 0) <= _LARGEST}
+        now = {path: _digest(len(leaf) if isinstance(leaf, list) else leaf) for path, leaf in small.items()}
+        first = self._first = now if self._first is None else self._first
+        changed = [path for path in now if now[path] != first.get(path)]
+        if control.all_max(_CALL, [bool(changed)])[0]:
+            lacking = set(control.broadcast(_CALL, changed, control.ranks[0])).difference(changed)
+            self.found = min(lacking, key=repr, default=None)
+
+
 def _if_small(leaf: Any) -> bytes | None:
     content = dumps(leaf)
     return content if len(content) <= _LARGEST else None

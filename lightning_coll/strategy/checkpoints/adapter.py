@@ -227,7 +227,8 @@ class CheckpointAdapter(Adapter):
             del loop["combined_loader"]
         checkpoint = {**checkpoint, STATE_KEY: stored_state(checkpoint[STATE_KEY])}
         try:
-            stable = self._gathered(checkpoint) if background else None
+            # A rescue that runs out of time is left to finish its write while the objects change.
+            stable = self._gathered(checkpoint) if background or self._is_settled else None
             return self._snapshots.take(checkpoint, stable, self._pins()), background
         except UNPICKLABLE:
             if is_ours:

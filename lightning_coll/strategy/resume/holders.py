@@ -58,6 +58,9 @@ class Holders:
     def rollback(self, thorough: bool) -> Rollback:
         return Rollback(self._roots, self._notes, thorough, names.callback_metrics(self._trainer))
 
+    def callback_states(self) -> dict[str, Any]:
+        return {one.state_key: one.state_dict() for one in self._roots if isinstance(one, Callback)}
+
     def has_state(self, owner: object) -> bool:
         return id(owner) in self._with_state
 

@@ -23,7 +23,7 @@ from lightning_coll.engines.parallel.sharded_state import is_sharded
 from lightning_coll.engines.resume.packing import Packed, pack, table
 from lightning_coll.engines.resume.rescue_plan import Offer, Plan, Refusal, choose
 from lightning_coll.engines.resume.rollback import Irreversible, as_numbers, word_sums
-from lightning_coll.engines.resume.stand_ins import Leaves, portable, unflatten
+from lightning_coll.engines.resume.stand_ins import Leaves, name_of, portable, unflatten
 from lightning_coll.engines.watchdog import long_work
 from lightning_coll.engines.watchdog.heartbeat import name_ranks
 from lightning_coll.engines.watchdog.peers import PeerGroup, current_peers
@@ -40,6 +40,7 @@ from lightning_coll.strategy.patches import Patches
 from lightning_coll.strategy.preemption.adapter import PreemptionAdapter
 from lightning_coll.strategy.resume.adapter import ResumeAdapter
 from lightning_coll.strategy.resume.safe_points import Point, SafePoints, State
+from lightning_coll.strategy.watchdog.loops import before_launcher_kills
 from lightning_coll.strategy.watchdog.recovery import Recovery
 
 log = get_logger(__name__)
@@ -72,6 +73,8 @@ class Rescue(Adapter):
         self._preemption, self._recovery = preemption, recovery
         self._points: SafePoints | None = None
         self._standby: Standby | None = None
+        self._progress: tuple[threading.Event, ...] = ()
+        """Whether the rescue has begun, and whether the run is over."""
 
     @override
     def after_setup(self) -> None:
@@ -83,6 +86,9 @@ class Rescue(Adapter):
         if self.context.world_size > 1:
             self._standby = Standby()
             self._checkpoints.share_run()
+            self._progress = began, ended = threading.Event(), threading.Event()
+            wait = partial(_wait_for_rescue, began, ended, self._saver.rescue_timeout_s)
+            before_launcher_kills(self.context.patches, wait)
         self._sound: list[Point | None] = []
         """Once the device is stuck: the point before which it had done all its work."""
         self._recovery.rescuer = self
@@ -92,7 +98,9 @@ class Rescue(Adapter):
         if self._points is not None:
             self._points.close()
         self._points = self._standby = self._saver = self._recovery.rescuer = None
-        self._sound = []
+        for event in self._progress:
+            event.set()
+        self._sound, self._progress = [], ()
 
     # What `Recovery` calls
 
@@ -112,6 +120,8 @@ class Rescue(Adapter):
         self._deadline, self._began_ns = time.monotonic() + limit_s, time.time_ns()
         self._thread: threading.Thread | None = None
         self._is_written = self._has_warned = False
+        for event in self._progress[:1]:
+            event.set()
         self._recovery.patches.wrap(self._checkpoints, "save", self._write)
         try:
             with long_work.allowance(limit_s), ExitStack() as undo:
@@ -197,6 +207,7 @@ class Rescue(Adapter):
             totals=pack(state.totals) if state.totals else None,
             steering=[name for name in logged if monitors & {name, f"{name}_epoch"}],
             shards=shards,
+            lacks=name_of(points.first_rank_only.found or ()),
             for_hooks=to_host(for_hooks),
         ), state
 
@@ -331,6 +342,12 @@ class Rescue(Adapter):
     def _refuse(self, error: Exception) -> None:
         cause = str(error) if isinstance(error, Refusal | TimeoutError) else describe(error)
         log.warning("No rescue checkpoint is written: %s. %s", cause.rstrip("."), _FALLBACK)
+
+
+def _wait_for_rescue(began: threading.Event, ended: threading.Event, limit_s: float) -> None:
+    """Lightning's launcher sends SIGKILL within 5 s of a rank's death, and there may be no watchdog to hold it."""
+    if began.wait(TIMING.linger_s + TIMING.settle_s):
+        ended.wait(limit_s)
 
 
 def _leave(meeting: Meeting) -> None:

@@ -24,7 +24,7 @@ from lightning_coll.engines.resume.position import Position
 from lightning_coll.engines.resume.rescue_plan import Moment
 from lightning_coll.engines.resume.rollback import Irreversible, Rollback, as_numbers, versions, word_sums
 from lightning_coll.engines.resume.saved_values import ValueReader, Values, global_generators, small_part
-from lightning_coll.engines.resume.stand_ins import Leaves, StandIns, flatten
+from lightning_coll.engines.resume.stand_ins import FirstRankOnly, Leaves, StandIns, flatten
 from lightning_coll.engines.watchdog.peers import current_peers
 from lightning_coll.strategy import lightning_names as names
 from lightning_coll.strategy.context import RunContext
@@ -70,7 +70,7 @@ class SafePoints:
         self._context, self._trainer, self._resume, self._on_first = context, context.trainer, resume, on_first
         self._position, self._snapshot, self._hooks = resume.position, resume.snapshot, resume.hooks
         self._callbacks = context.trainer.callbacks  # type: ignore[attr-defined]
-        self.holders, self.stand_ins = Holders(context), StandIns()
+        self.holders, self.stand_ins, self.first_rank_only = Holders(context), StandIns(), FirstRankOnly()
         self.point: Point | None = None
         self.updates = self._passed = self._windows = 0
         self.owed: list[str] = []
@@ -136,6 +136,7 @@ class SafePoints:
             self.holders.look_again()
             if self._context.world_size > 1:
                 self.stand_ins.compare(self._own_state(at)[1], self._context.control)
+                self.first_rank_only.compare(dict(flatten(self.holders.callback_states())), self._context.control)
             if count == 1:
                 self._on_first()
         point = self._hold(at)
