@@ -11,6 +11,7 @@ from lightning.pytorch.tuner import Tuner
 from torch import nn
 
 from lightning_coll import CollStrategy, ranks
+from lightning_coll.engines.parallel import buckets, master_update
 from lightning_coll.errors import ConfigError
 from tests.harness import make_trainer, run_ranks
 from tests.parallel.models import Net, adamw, assert_close, batch, fit, momentum, own_batches, weights
@@ -100,6 +101,28 @@ def test_every_mode_trains_as_the_twins_do(backend, tmp_path):
             assert_close(state, twins.optimizer.state_dict()["state"], ROUNDING, name)
 
     run_ranks(check, 3, backend=backend)
+
+
+def test_large_gradients_that_skip_the_cast_are_still_added_in_float32(tmp_path, monkeypatch):
+    monkeypatch.setattr(master_update, "_LARGE", 300)
+    monkeypatch.setattr(buckets, "_SMALL_TENSOR", 1)
+
+    def untied():  # autograd would add a tied weight's parts in bf16
+        module = net()
+        module.twin.weight = nn.Parameter(module.middle.weight.detach().clone())
+        return module
+
+    def check():
+        twins, seen = Twins(untied()).train(3, 3, accumulate=3), set()
+        for name in ("reduce_scatter", "local gradients"):
+            module = untied()
+            module.last.weight.register_hook(lambda gradient: seen.add(gradient.dtype))
+            module.first.weight.register_post_accumulate_grad_hook(lambda _: None)  # which keeps it on this rank
+            trainer = train(module, MODES[name], 3, accumulate_grad_batches=3)
+            assert_follows(trainer, twins, tmp_path / "a.ckpt", name)
+        assert torch.bfloat16 in seen
+
+    run_ranks(check, 3)
 
 
 class Own(torch.optim.Adam):

@@ -214,6 +214,8 @@ class BucketedSync(GradSync):
                     run()
             else:
                 start()
+                if self.master_update and isinstance(reducer.grads, ShardedGradBuffer):
+                    run = self.master_update.without_casts(reducer.grads, reducer.buckets)(run)
                 run()
                 self._finish(kind)
         except BaseException as error:

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_coll.engines.parallel.buckets import Buckets
 from lightning_coll.engines.parallel.masters import Masters, needs_master
 from lightning_coll.engines.parallel.replicas import parameters_of
 from lightning_coll.engines.parallel.shardable import is_elementwise, unshardable
+from lightning_coll.engines.parallel.sharded_grad_buffer import ShardedGradBuffer
 from lightning_coll.engines.parallel.sharded_state import StateGuard
 from lightning_coll.engines.parallel.state_dtypes import keeping_dtypes, wrapped_optimizers
 from lightning_coll.errors import ConfigError
@@ -19,6 +21,7 @@ from lightning_coll.ranks import get_global_rank
 # Two Python objects trade all that lies beneath them, as in torch.utils.swap_tensors, which refuses a tensor that a
 # graph holds. Assigning another dtype to .data would drop the parameter's accumulator, with its hooks and its stream.
 _swap = torch._C._swap_tensor_impl
+_LARGE = 2**21
 
 
 class StandIns:
@@ -46,6 +49,7 @@ class MasterUpdate:
     def __init__(self, masters: Masters, is_sharded: Callable[[Optimizer], bool]) -> None:
         self._masters, self._is_sharded = masters, is_sharded
         self._widened: set[Tensor] = set()
+        self._large: list[Tensor] = []
         self._attached: set[Optimizer] = set()
         self._step_hooks: dict[Optimizer, tuple[Any, Any]] = {}
         self._hooks = ExitStack()
@@ -61,6 +65,20 @@ class MasterUpdate:
             if needs_master(param) and param.is_leaf and param not in self._widened:
                 self._widened.add(param)
                 _set_grad_dtype(param, torch.float32)
+                self._large += [param] * (param.numel() >= _LARGE)
+
+    @contextmanager
+    def without_casts(self, grads: ShardedGradBuffer, buckets: Buckets) -> Iterator[None]:
+        """Encloses a pass whose gradients are sent. Packing widens them, so a large one need not exist twice before."""
+        params = [param for param in self._large if param in buckets.places]
+        for param in params:
+            param.grad_dtype = None
+        try:
+            yield
+        finally:
+            for param in params:  # what has not left must go on adding in float32
+                _set_grad_dtype(param, torch.float32)
+                grads.widen_unsent(*buckets.places[param])
 
     def attach(self, optimizer: Optimizer, names: Mapping[Tensor, str]) -> None:
         """Call again whenever its parameters have changed."""
@@ -104,6 +122,7 @@ class MasterUpdate:
         self.restore()
         self._hooks.close()
         self._attached.clear()
+        self._large.clear()
         self._step_hooks.clear()
         while self._widened:
             param = self._widened.pop()

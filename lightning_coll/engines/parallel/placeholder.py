@@ -28,7 +28,7 @@ class Placeholder(Tensor):
 
     @staticmethod
     def __new__(cls, like: Tensor, fetch: Callable[[Any], None]) -> Self:
-        dtype = (like.is_leaf and like.grad_dtype) or like.dtype
+        dtype = (like.grad_dtype or torch.promote_types(like.dtype, torch.float32)) if like.is_leaf else like.dtype
         self = Tensor._make_wrapper_subclass(cls, like.shape, dtype=dtype, device=like.device)
         torch._C._set_throw_on_mutable_data_ptr(self)  # for a C++ extension, which would follow a null pointer
         self.fetch = fetch

@@ -171,6 +171,10 @@ class ShardedGradBuffer(GradBuffer):
             slot.unsent = gradient
             self._cover([slot])
 
+    def widen_unsent(self, bucket: Bucket, i: int) -> None:
+        if bucket in self._slots and (slot := self._slots[bucket][i]).unsent is not None:
+            slot.unsent = slot.unsent.to(bucket.dtype)
+
     def edits(self) -> int:
         edits, self._edits = self._edits, set()
         return hash(frozenset(edits)) // 2 if edits else 0
