@@ -2,6 +2,7 @@
 
     python examples/faults.py save_on_rank_zero
     python examples/faults.py stuck --hang-timeout 90
+    python examples/faults.py rank_zero_killed --rescue
     python examples/faults.py --help
 
 `none`, `log_on_rank_zero` and `long_work` run to the end. The others end with a non-zero exit code.
@@ -19,6 +20,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_coll import CollStrategy, collectives, ranks
+from lightning_coll.callbacks import RankZeroCheckpoint
 
 FAULTS = {
     "none": "a healthy run",
@@ -125,6 +127,7 @@ def main() -> None:
     parser.add_argument("--accelerator", default="cpu", help="cpu or cuda (default: cpu)")
     parser.add_argument("--hang-timeout", type=float, default=10, help="hang_timeout_s (default here: 10)")
     parser.add_argument("--folder", default="outputs/faults", help="where the report goes (default: outputs/faults)")
+    parser.add_argument("--rescue", action="store_true", help="add RankZeroCheckpoint, to save the last finished step")
     arguments = parser.parse_args()
     if arguments.devices < 2:
         parser.error("a fault between ranks needs --devices 2 or more")
@@ -135,7 +138,8 @@ def main() -> None:
         default_root_dir=arguments.folder,
         max_steps=2 * FAULTY_STEP,
         logger=False,
-        enable_checkpointing=False,
+        enable_checkpointing=arguments.rescue,
+        callbacks=[RankZeroCheckpoint(arguments.folder)] if arguments.rescue else [],
         enable_progress_bar=False,
         enable_model_summary=False,
     )

@@ -44,7 +44,9 @@ def test_one_failing_rank_leaves_a_file_and_its_own_error(saver, rank, grad_sync
     assert checkpoint["global_step"] == 3
     assert checkpoint["lightning_coll"].get("partial", False) == is_sharded
     assert len(checkpoint["optimizer_states"][0]["state"]) == (0 if is_sharded else 4)
-    assert ("last.ckpt" in names("run")) == (not is_sharded and saver != "OnExceptionCheckpoint")
+    has_last = saver == "RankZeroCheckpoint" or (saver == "ModelCheckpoint" and not is_sharded)
+    assert ("last.ckpt" in names("run")) == has_last
+    assert not has_last or len(read("run/last.ckpt")["optimizer_states"][0]["state"]) == 4
 
 
 def recovering(kind):

@@ -21,6 +21,7 @@ from tests.data.kit import Samples, assert_same, rank, world
 from tests.harness import launch, report, run_ranks
 from tests.resume.faults import Bug, Counting, Fault, Stateful, saved_step, train
 from tests.watchdog.drill import hurry, separate_hosts
+from tests.watchdog.test_launchers import ROOT, run_script
 
 SHARDED = {"strategy": {"grad_sync": "reduce_scatter"}}
 
@@ -165,3 +166,15 @@ def test_it_says_when_the_grace_period_runs_out_and_needs_no_watchdog():
     console = fail(bug("on_before_backward", 2, 1), before=before, model=Slow, strategy={"hang_timeout_s": None})
     assert "after SIGTERM, and launchers kill at 30 s" in console
     assert saved_step() == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("launcher", "fault"),
+    [([], "killed"), (["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"], "rank_zero_killed")],
+)
+def test_launchers_leave_the_survivor_time(launcher, fault):
+    code, console = run_script(*launcher, ROOT / "examples" / "faults.py", fault, "--devices", 2, "--rescue")
+    assert code == 1
+    assert "was killed or crashed" in console
+    assert saved_step("outputs/faults") == 3

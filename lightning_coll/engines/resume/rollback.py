@@ -56,10 +56,10 @@ class Notes:
 class Rollback:
     """Containers and small tensors are copied. Of the rest it can only tell that it has changed."""
 
-    def __init__(self, roots: Iterable[Any], notes: Notes, thorough: bool = False, table: dict | None = None) -> None:
-        """If ``thorough``, containers of any length are copied. The values in ``table`` are only ever replaced."""
+    def __init__(self, roots: Iterable[Any], notes: Notes, thorough: bool = False, tables: Sequence[dict] = ()) -> None:
+        """If ``thorough``, containers of any length are copied. The values in ``tables`` are only ever replaced."""
         self._notes, self._thorough = notes, thorough
-        self._containers: list[tuple[Any, Any]] = [] if table is None else [(table, dict(table))]
+        self._containers: list[tuple[Any, Any]] = list(zip(tables, map(dict, tables), strict=True))
         self._copies: list[tuple[Any, Any]] = []
         self._large: list[tuple[Any, Any, int]] = []
         self._seen: set[int] = set()
@@ -140,6 +140,11 @@ class Rollback:
         finally:
             for live, _, now in (*containers, *arrays):
                 _assign(live, now)
+
+
+def with_unsaved_buffers(layer: nn.Module) -> list[Any]:
+    """The roots for a layer. Its other buffers are the caller's to look after."""
+    return [layer, layer._buffers] if layer._non_persistent_buffers_set else [layer]
 
 
 def versions(tensors: Collection[Tensor]) -> list[int]:

@@ -24,6 +24,21 @@ def global_generators() -> Slots:
     return {name: Slot(found, name, generator) for name, generator in found.items()}
 
 
+def are_freshly_seeded() -> bool:
+    """Whether nothing has been drawn from the global generators since they were seeded."""
+    _, key, place, *_ = np.random.get_state()  # type: ignore[misc]
+    by_number = np.random.RandomState(key[0]).get_state()[1]  # type: ignore[index]
+    words = random.getstate()[1]
+    # A Mersenne Twister that was seeded with an array starts with this word, and stands at its end.
+    if not (place == words[-1] == len(key) and words[0] == 2**31 and (key[0] == 2**31 or (key == by_number).all())):
+        return False
+    ours = [slot.value for slot in global_generators().values() if isinstance(slot.value, torch.Generator)]
+    return all(
+        torch.equal(one.get_state(), torch.Generator(one.device).manual_seed(one.initial_seed()).get_state())
+        for one in ours
+    )
+
+
 def can_save(value: Any) -> bool:
     if type(value) is Tensor:
         return value.numel() <= _LARGEST and not value.requires_grad and value.layout == torch.strided

@@ -112,7 +112,7 @@ class StandIns:
 
 
 class FirstRankOnly:
-    """Notices values that change on the first rank alone. A checkpoint holds that rank's, and no other can give them."""
+    """Notices values that change on the first rank alone. A checkpoint holds that rank's, and no other has them."""
 
     def __init__(self) -> None:
         self._first: dict[Path, bytes] | None = None

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 
@@ -20,6 +20,7 @@ from lightning_coll.engines.checkpoints.env_references import stored_state
 from lightning_coll.engines.checkpoints.format import FORMAT_VERSION, STATE_KEY
 from lightning_coll.engines.checkpoints.plain import loads_without_code
 from lightning_coll.engines.checkpoints.snapshot import UNPICKLABLE, Snapshots, storage_addresses
+from lightning_coll.engines.parallel.masters import masters_of
 from lightning_coll.engines.parallel.sharded_state import fresh_tensor, is_sharded, own_shares
 from lightning_coll.errors import CheckpointError
 from lightning_coll.fabric.common.checkpoint_plugin import CheckpointPlugin, write_errors
@@ -31,6 +32,7 @@ from lightning_coll.strategy.checkpoints.reading import CheckpointReader, on_ran
 from lightning_coll.strategy.context import RunContext
 from lightning_coll.strategy.lightning_subclasses import makes_own_link
 from lightning_coll.strategy.loop_events import Order
+from lightning_coll.strategy.user_code import callbacks_of
 
 log = get_logger(__name__)
 
@@ -295,10 +297,15 @@ class CheckpointAdapter(Adapter):
                 self.context.control.stop_request = 0
 
     def _lacks_shards(self) -> bool:
-        return self.context.cut_off and (any(map(is_sharded, self.context.optimizers)) or self._callbacks_hold_shards())
+        context = self.context
+        has_cut_masters = self.options.master_weights and bool(masters_of(context.module).cuts)
+        holds_shards = any(map(is_sharded, context.optimizers)) or has_cut_masters or self._callbacks_hold_shards()
+        return context.cut_off and holds_shards
 
     def _callbacks_hold_shards(self) -> bool:
-        return any(getattr(callback, "holds_shards", False) for callback in self.trainer.callbacks)  # type: ignore[attr-defined]
+        with suppress(RuntimeError):  # a module that was only connected leads to no Trainer
+            return any(getattr(callback, "holds_shards", False) for callback in callbacks_of(self.trainer, Callback))
+        return False
 
 
 @collector_paused()

@@ -12,7 +12,7 @@ from torchmetrics import Metric
 
 from lightning_coll.engines.parallel.replicas import parameters_of
 from lightning_coll.engines.parallel.sharded_state import own_shares
-from lightning_coll.engines.resume.rollback import Notes, Rollback
+from lightning_coll.engines.resume.rollback import Notes, Rollback, with_unsaved_buffers
 from lightning_coll.strategy import lightning_names as names
 from lightning_coll.strategy.context import RunContext
 from lightning_coll.strategy.resume.user_hooks import lightning_attributes
@@ -47,16 +47,25 @@ class Holders:
             else:
                 is_own = not type(layer).__module__.startswith("torch.")
                 is_root = (saves_more and is_own) or _overrides(layer, nn.Module, "get_extra_state")
-            self._roots += [layer, *[layer._buffers] * bool(layer._non_persistent_buffers_set)] if is_root else []
-        self._roots += [config.scheduler for config in trainer.lr_scheduler_configs]
-        self._roots += [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+            self._roots += with_unsaved_buffers(layer) if is_root else []
+        self._tables: list[dict] = [names.callback_metrics(trainer)]
+        for config in trainer.lr_scheduler_configs:
+            self._add_settings(vars(config.scheduler), type(config.scheduler).__module__.startswith("torch."))
+        for optimizer in trainer.optimizers:
+            for group in optimizer.param_groups:
+                self._add_settings(group, is_torchs=True)
         self._with_state = {id(module), *map(id, roots), *map(id, self._sharded)}
         self.parameters: list[Tensor] = list(module.parameters())
         self.buffers: list[Tensor] = list(module.buffers())
         self._notes.forget()
 
+    def _add_settings(self, settings: dict[str, Any], is_torchs: bool) -> None:
+        """torch replaces numbers and lists, so that one flat copy will do."""
+        is_flat = is_torchs and "_schedulers" not in settings and Tensor not in map(type, settings.values())
+        (self._tables if is_flat else self._roots).append(settings)
+
     def rollback(self, thorough: bool) -> Rollback:
-        return Rollback(self._roots, self._notes, thorough, names.callback_metrics(self._trainer))
+        return Rollback(self._roots, self._notes, thorough, self._tables)
 
     def callback_states(self) -> dict[str, Any]:
         return {one.state_key: one.state_dict() for one in self._roots if isinstance(one, Callback)}

@@ -23,7 +23,13 @@ from lightning_coll.engines.resume.module_state import BufferCopies
 from lightning_coll.engines.resume.position import Position
 from lightning_coll.engines.resume.rescue_plan import Moment
 from lightning_coll.engines.resume.rollback import Irreversible, Rollback, as_numbers, versions, word_sums
-from lightning_coll.engines.resume.saved_values import ValueReader, Values, global_generators, small_part
+from lightning_coll.engines.resume.saved_values import (
+    ValueReader,
+    Values,
+    are_freshly_seeded,
+    global_generators,
+    small_part,
+)
 from lightning_coll.engines.resume.stand_ins import FirstRankOnly, Leaves, StandIns, flatten
 from lightning_coll.engines.watchdog.peers import current_peers
 from lightning_coll.strategy import lightning_names as names
@@ -76,7 +82,9 @@ class SafePoints:
         self.owed: list[str] = []
         self._outputs: Any = None
         self._deferred: BaseException | None = None
-        self._is_closing = self._in_validation = False
+        self._is_closing = self._in_validation = self._is_probing = False
+        self._hooks_draw = False
+        """Copying the global generators takes long, so it is done only once hooks have been seen to use them."""
         self._event = device_event(context.device)
         self._step_hook: Any = None
         self._listen()
@@ -132,7 +140,8 @@ class SafePoints:
         if self._trainer.callbacks is not self._callbacks:  # type: ignore[attr-defined]  # a tuner's trial
             return
         at, count = self._position.at, self._windows + 1
-        if not at.done or not count & self._windows:  # in each epoch's first, and ever more rarely
+        self._is_probing = not at.done or not count & self._windows  # in each epoch's first, and ever more rarely
+        if self._is_probing:
             self.holders.look_again()
             if self._context.world_size > 1:
                 self.stand_ins.compare(self._own_state(at)[1], self._context.control)
@@ -196,11 +205,13 @@ class SafePoints:
         if self.owed and not hasattr(self._hooks.owners[name], "holds_shards"):  # none is owed in an open window
             point = self._hold(self._position.at, self.holders.buffers)
             if self.holders.has_state(self._hooks.owners[name]):
-                point.values, point.generators = self._resume.state.values(), remember_generators()
+                point.values = self._resume.state.values()
+            point.generators = remember_generators() if self._hooks_draw or self._is_probing else None
             self._set(point)
 
     def _leave_hook(self) -> None:
         if self.owed:
+            self._hooks_draw = self._hooks_draw or (self._is_probing and not are_freshly_seeded())
             self.point, self.owed = None, self.owed[1:]
             self._set(Point())
 
@@ -308,7 +319,7 @@ class SafePoints:
                 raise Irreversible("the weights, an optimizer or a callback's large tensors")
         elif point.versions is not None and versions(point.watched or ()) != point.versions:
             raise Irreversible("the weights, or a callback's large tensors")
-        elif point.generators is not None and self.holders.has_uncopied(self._hooks.owners[self.owed[0]]):
+        elif point.values is not None and self.holders.has_uncopied(self._hooks.owners[self.owed[0]]):
             raise Irreversible(f"tensors that {self.owed[0]} keeps")  # moving averages are updated through .data
 
     def _sums_hold(self, point: Point) -> bool:
@@ -337,6 +348,9 @@ class SafePoints:
             unsaved = [first + 1] if is_whole else [first, first + 1]
             if self.holders.has_state(owner) and _reads_any(getattr(type(owner), BATCH_END), unsaved):
                 raise Irreversible(f"the batch, which {name}.{BATCH_END} has yet to see")
+        is_unknown = point.rollback is not None and point.generators is None and not are_freshly_seeded()
+        if is_unknown and self.moment.passed < 0:
+            raise Irreversible(f"the random generators, from which {self.owed[0]}.{BATCH_END} may have drawn")
         with generators_kept():
             if point.generators is not None:
                 point.generators()
