@@ -273,8 +273,8 @@ def test_a_save_after_an_exception_is_whole_even_from_within_validation():
         for module, callbacks in (Fails(), [ShardedEMA(decay=0.8)]), (Net(), [FailsOnRankOne(decay=0.8), At(2, fail)]):
             with pytest.raises(ZeroDivisionError):
                 fit(callbacks, {}, module)
-            module.trainer.save_checkpoint("after.ckpt")
-            assert_same(read("after.ckpt"), read("good.ckpt"))
+            module.trainer.save_checkpoint(path := f"{type(module).__name__}.ckpt")
+            assert_same(read(path), read("good.ckpt"))
             module.trainer.strategy.barrier()
 
     run_ranks(run, 2)
