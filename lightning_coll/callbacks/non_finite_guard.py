@@ -46,6 +46,9 @@ class FiniteLog:
         self._sums: list[Tensor] = []
         self._pages: deque[_Page] = deque()
 
+    def __reduce__(self) -> tuple:
+        return FiniteLog, ()  # a copy of the callback has no part in this run
+
     @property
     def last_label(self) -> str | None:
         """Of what has yet to be sent."""
