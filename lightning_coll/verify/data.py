@@ -47,7 +47,7 @@ def check_data(plain: Samples, ranks: list[Samples], options: dict[str, Any]) ->
     for identity in known or identities:
         counts, expected = identity.counts, Counter(identity.plain)
         if identity in known:
-            repeats, allowed = sum(max(n - (expected[value] or 1), 0) for value, n in counts.items()), padding
+            repeats, allowed = _repeats(identity), padding
         else:  # so some may be equal by chance
             is_unique = len(expected) == len(identity.plain) and not first.is_stream and first.loaders == 1
             repeats, allowed = counts.total() - len(counts), max(padding, 0 if is_unique else counts.total() // 4)
@@ -63,15 +63,14 @@ def check_data(plain: Samples, ranks: list[Samples], options: dict[str, Any]) ->
     if missing > dropped:
         return failed(f"{missing:,} of {counted(read, 'sample')} reach no rank", *_why_missing(plain, ranks, options))
     if known and is_whole:
-        extra = known[0].counts.total() - read + missing
-        notes = [f"{extra} more to fill the last round"] * (extra > 0) + [f"{missing} dropped at its end"] * (
-            missing > 0
-        )
+        extra = _repeats(known[0])
+        short = read + extra - known[0].counts.total()
+        notes = [f"{extra} more to fill the last round"] * (extra > 0) + [f"{short} dropped at its end"] * (short > 0)
         return passed(", with ".join([f"each of an epoch's {counted(read, 'sample')} comes once", *notes]))
-    if (identity := next(filter(_is_lasting, identities), None)) is None:
-        counts = f". The ranks read {total:,}, and one process {read:,}" * (is_whole and total != read)
-        return skipped(f"nothing in a batch tells the samples apart and stays the same at each read{counts}")
-    count = identity.counts.total()
+    if (lasting := next(filter(_is_lasting, identities), None)) is None:
+        totals = f". The ranks read {total:,}, and one process {read:,}" * (is_whole and total != read)
+        return skipped(f"nothing in a batch tells the samples apart and stays the same at each read{totals}")
+    count = lasting.counts.total()
     if is_whole:
         return passed(f"no sample repeats among the epoch's {count:,}")
     return passed(f"no sample repeats among the first {count:,}; the rest of the epoch was not read")
@@ -103,6 +102,12 @@ def _identities(plain: Samples, ranks: list[Samples]) -> Iterator[Identity]:
         is_per_sample = all(len(each.fields.get(name, ())) == sum(each.sizes) for each in (plain, *ranks))
         if is_per_sample and len(set(values)) >= max(_DISTINCT * len(values), 2):
             yield Identity(values, [each.fields.get(name, []) for each in ranks])
+
+
+def _repeats(identity: Identity) -> int:
+    """Beyond the duplicates that the data has in one process."""
+    expected = Counter(identity.plain)
+    return sum(max(count - (expected[value] or 1), 0) for value, count in identity.counts.items())
 
 
 def _unknown(identity: Identity) -> int:

@@ -144,7 +144,7 @@ def _success(notes: Recording, replays: list[Replayed], oracle: str) -> Check:
         )
     sizes = {key: sum(_norm(one) for each in replays for one in each.own[key].values()) for key in _compared(replays)}
     real = [key for key, size in sizes.items() if 0 < size < np.inf]
-    if not (steps := {key[:2] for key in real if key.point != "updated"}):
+    if not (steps := {key[:2] for key in real if key.point != "updated"}.intersection(notes.windows)):
         return skipped("no step had a gradient that was finite and not zero")
     what = "gradients and updates" if any(key.point == "updated" for key in real) else "gradients"
     return passed(f"the {what} of {counted(len(steps), 'step')} are those of {oracle}")

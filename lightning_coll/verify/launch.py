@@ -167,7 +167,7 @@ def _stack(link: Link) -> list[str]:
 
 
 def _is_users(file: str) -> bool:
-    libraries = Path(__file__).parents[1], sysconfig.get_path("stdlib")
+    libraries = Path(__file__).parents[1], Path(sysconfig.get_path("stdlib"))
     return "-packages/" not in file and "<frozen" not in file and not any(map(Path(file).is_relative_to, libraries))
 
 

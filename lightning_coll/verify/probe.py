@@ -93,7 +93,9 @@ class Probe:
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         self.batches += 1
-        self.position = trainer.current_epoch, batch_idx // trainer.accumulate_grad_batches
+        # Not `batch_idx`, which lags where training_step takes a dataloader_iter.
+        window, self.place_in_window = divmod(trainer.fit_loop.epoch_loop.batch_idx, trainer.accumulate_grad_batches)
+        self.position = trainer.current_epoch, window
 
     def on_after_backward(self, trainer: Any, module: Any) -> None:
         self.see_gradients("backward", self.parameters())
@@ -197,5 +199,6 @@ class RandomState(NamedTuple):
         torch.set_rng_state(torch.frombuffer(bytearray(self.cpu), dtype=torch.uint8))
         if self.device is not None:
             torch.cuda.set_rng_state(torch.frombuffer(bytearray(self.device), dtype=torch.uint8))
-        np.random.set_state((self.numpy[0], np.frombuffer(self.numpy[1], np.uint32), *self.numpy[2:]))
+        kind, words, place, has_gauss, gauss = self.numpy
+        np.random.set_state((kind, np.frombuffer(words, np.uint32), place, has_gauss, gauss))
         random.setstate(self.python)

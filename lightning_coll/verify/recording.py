@@ -158,7 +158,7 @@ class Recorder(Probe):
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(trainer, module, batch, batch_idx)
         self._batch_key = self._note("batch", {"batch": self._digest})
-        if not batch_idx % trainer.accumulate_grad_batches:
+        if not self.place_in_window:
             self._note("attributes", self._attributes.values())
         if self.keeps:
             self.notes.batches.append(Batch(self.position, self._packed, accumulation=trainer.accumulate_grad_batches))

@@ -54,7 +54,7 @@ def _changing(notes: Recording) -> set[str]:
 
 def _with_values(differences: list[Difference], pattern: str) -> str:
     return listed(
-        [pattern.format(each.name, *(value or "not set" for value in each.values)) for each in differences], 3
+        [pattern.format(each.name, *(value or "its default" for value in each.values)) for each in differences], 3
     )
 
 
@@ -146,14 +146,16 @@ def check_resume(unbroken: list[Recording], resume: Callable[[], list[Recording]
             "Create it in __init__ or setup, and restore its value in on_load_checkpoint.",
             failure.details,
         )
-    expected = [window for window in notes.windows if window > notes.saved_at]  # type: ignore[operator]
-    made = [window for window in resumed[0].windows if window > notes.saved_at]  # type: ignore[operator]
+    expected = [window for window in notes.windows if window > notes.saved_at]
+    made = [window for window in resumed[0].windows if window > notes.saved_at]
     found = _first_in_bits(unbroken, resumed)
     rank, last = (found[0], found[1].key) if found else (0, next(reversed(notes.seen)))
     one, other = unbroken[rank], resumed[rank]
     changing = _changing(one)
     start = next((key for key in other.seen if key.point == "attributes"), None)
     lost = [each for each in _differences(one, other, ["attributes"]) if each.key == start and each.name in changing]
+    names = {each.name for each in lost}
+    lost = [each for each in lost if each.name.rpartition(".")[0] not in names]  # a list, and not also its items
     lost_text = _with_values(lost, "{} ({} unbroken, {} resumed)")
     if found is None and made == expected:
         note = f". Not restored, with no effect on these steps: {listed([each.name for each in lost])}" if lost else ""

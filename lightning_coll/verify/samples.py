@@ -91,7 +91,7 @@ def _log_indices(file: Path) -> None:
             os.write(descriptor, pickle.dumps(list(map(int, indices))))
         return fetch(fetcher, index)
 
-    _MapDatasetFetcher.fetch = logged  # type: ignore[method-assign,assignment]
+    _MapDatasetFetcher.fetch = logged  # type: ignore[method-assign]
 
 
 def _read_log(file: Path) -> Iterator[list[int]]:

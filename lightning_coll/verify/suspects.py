@@ -140,7 +140,7 @@ def _words(code: CodeType) -> Iterator[str]:
 
 def _variables(functions: list[FunctionType]) -> dict[str, Any]:
     """The globals and the variables of enclosing functions that they use."""
-    found = {}
+    found: dict[str, Any] = {}
     for function in functions:
         if (
             function.__module__.partition(".")[0] in sys.stdlib_module_names
