@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -149,7 +148,7 @@ class Buckets:
         self.rank, self.world = rank, world
         self._buckets: list[Bucket] = []
         self.places: dict[Tensor, tuple[Bucket, int]] = {}
-        self._owners: WeakKeyDictionary[Optimizer, Owners] = WeakKeyDictionary()
+        self._owners = Owners(self.places, world)
 
     def __iter__(self) -> Iterator[Bucket]:
         return iter(self._buckets)
@@ -174,16 +173,10 @@ class Buckets:
             self._append(alike)
 
     def keep_whole(self, optimizer: Optimizer) -> None:
-        """Give each of ``optimizer``'s tensors to one rank, wherever the shards are cut."""
-        self._owners.setdefault(optimizer, Owners())
+        self._owners.add(optimizer)
 
-    def owners_of(self, optimizer: Optimizer) -> Owners | None:
-        """Those of its parameters that have a bucket by now. None if its state is cut along the shards."""
-        if (owners := self._owners.get(optimizer)) is not None:
-            params = [param for group in optimizer.param_groups for param in group["params"]]
-            if new := {param: self.places[param] for param in params if param in self.places and param not in owners}:
-                owners.add({param: bucket.layout.home(i) for param, (bucket, i) in new.items()}, self.world)
-        return owners
+    def owners_of(self, optimizer: Optimizer) -> dict[Tensor, int] | None:
+        return self._owners.of(optimizer)
 
     def _alike(self, params: Sequence[Tensor], kind: Callable[[Tensor], Hashable]) -> Iterable[list[Tensor]]:
         kinds = defaultdict(list)
