@@ -6,6 +6,8 @@ rank sends and receives only its shards and its own tensors, however few those a
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +15,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_coll.comm.backend import Communicator
+from lightning_coll.comm.refusal import refusing_collectives
 from lightning_coll.engines.parallel.buckets import Bucket
 from lightning_coll.engines.parallel.routes import Route, plan
+from lightning_coll.engines.parallel.shardable import needs_whole_tensors
+from lightning_coll.errors import ConfigError
+from lightning_coll.process.call_site import user_line
+from lightning_coll.ranks import get_global_rank
 
 
 class Held(NamedTuple):
@@ -47,6 +54,7 @@ class WholeTensors:
         """The pieces of this rank's shards that await new values, and its own tensors."""
         self._data: list[tuple[Tensor, Tensor]] = []
         self._groups: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._in_step = ExitStack()
 
     def borrow(self, optimizer: Optimizer, held: Mapping[Bucket, Held]) -> None:
         """Go on from parameters that point at this rank's pieces, to whole ones on their owners alone. Collective."""
@@ -63,10 +71,12 @@ class WholeTensors:
             param.grad = None
         # That is not enough: many a Muon makes up a zero gradient for a parameter that has none.
         for group in optimizer.param_groups:
-            lists: dict[str, Any] = {key: group[key] for key in ("params", "param_names") if key in group}
+            lists = {key: value for key, value in group.items() if _is_per_parameter(value, group)}
             kept = [n for n, param in enumerate(group["params"]) if param not in self._others]
             self._groups.append((group, lists))
             group.update({key: [items[n] for n in kept] for key, items in lists.items()})
+        if not needs_whole_tensors(optimizer):  # torch's own keep quiet
+            self._in_step.enter_context(refusing_collectives(partial(_refusal, optimizer)))
 
     def _values(self, route: Route, held: Mapping[Bucket, Held], pieces: list[Tensor]) -> list[Tensor]:
         if held[route.buckets[0]].weights is None:
@@ -102,6 +112,7 @@ class WholeTensors:
 
     def give_back(self) -> None:
         """Write the new values into the shards. Collective."""
+        self._in_step.close()
         for route, pieces, values in self._borrowed:
             sizes = [piece.numel() for piece in pieces]
             news = self._trade(values or [pieces[0][:0]], route.from_shards, sizes, route.to_owners)
@@ -109,8 +120,25 @@ class WholeTensors:
 
     def restore(self) -> None:
         """Undo ``borrow``, also after a step that raised."""
+        self._in_step.close()
         for group, lists in self._groups:
             group.update(lists)
         for param, data in self._data:
             param.data = data
         self._borrowed, self._data, self._groups = [], [], []
+
+
+def _is_per_parameter(value: Any, group: Mapping[str, Any]) -> bool:
+    """As ``param_names`` is. Up to three numbers are a setting, such as ``betas``, whatever the group's length."""
+    if not isinstance(value, list | tuple) or len(value) != len(group["params"]):
+        return False
+    numbers = (isinstance(x, float | int | None) or (isinstance(x, Tensor) and x.numel() == 1) for x in value)
+    return value is group["params"] or len(value) > 3 or not all(numbers)
+
+
+def _refusal(optimizer: Optimizer) -> ConfigError:
+    return ConfigError(
+        f"Rank {get_global_rank()}: {type(optimizer).__name__} communicates in its step at {user_line()}, where each "
+        "rank has other tensors. Use its single-device version, which is then sharded for you, or take the class out "
+        "of whole_tensor_optimizers."
+    )
