@@ -37,6 +37,13 @@ def needs_whole_tensors(optimizer: optim.Optimizer, declared: Collection[str] = 
     return type(optimizer) in _WHOLE_TENSOR or _is_among(type(optimizer), declared)
 
 
+def shares_an_eps(optimizer: optim.Optimizer) -> bool:
+    """Adafactor takes the default ``eps`` of a whole group from the dtype of the first tensor that it finds there."""
+    groups = optimizer.param_groups if isinstance(optimizer, optim.Adafactor) else []
+    trained = [[p for p in group["params"] if p.requires_grad] for group in groups if group["eps"][0] is None]
+    return any(len({p.grad_dtype or p.dtype for p in params}) > 1 for params in trained)
+
+
 def _is_among(kind: type, declared: Collection[str]) -> bool:
     """A class name is bare, or follows its package or module."""
     for name in declared:
