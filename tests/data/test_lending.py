@@ -130,3 +130,17 @@ def test_sync_batch_norm_pools_the_real_batches_alone():
     real, stand_in = run_ranks(run, 2)
     torch.testing.assert_close(real, (gradient, mean, 1), rtol=1e-3, atol=1e-4)
     torch.testing.assert_close(stand_in, (torch.zeros_like(gradient), mean, 0))
+
+
+def test_sync_batch_norm_keeps_its_statistics_in_a_round_of_stand_ins_alone():
+    def run():
+        collectives.init(backend="gloo")
+        sync_batch_norm_on_the_cpu()
+        layer = nn.SyncBatchNorm(3)
+        layer.running_mean.fill_(2)
+        with StandInLayers(layer).left_out(keep_buffers=False, real=()):
+            output = layer(torch.arange(15.0).reshape(5, 3).cos())
+        output.sum().backward()
+        return bool(output.isfinite().all()), layer.running_mean.tolist(), int(layer.num_batches_tracked)
+
+    assert run_ranks(run, 2) == [(True, [2, 2, 2], 0)] * 2

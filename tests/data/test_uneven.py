@@ -131,7 +131,7 @@ def steps_of(ranks):
     return [[number for _, number in step] for _, step in itertools.groupby(trace, lambda entry: entry[0])]
 
 
-def check(ranks, expected, size, label, clip=None, weigh=lambda _: 1, divisor=None):
+def check(ranks, expected, size, label, clip=None, weigh=lambda _: 1, divisor=None, skip=lambda _: False):
     """Each of two epochs has all ``expected`` batches once, in steps of ``size``, and each step is their mean."""
     steps, per_epoch = steps_of(ranks), -(-len(expected) // size)
     assert len(steps) == 2 * per_epoch, label
@@ -142,7 +142,8 @@ def check(ranks, expected, size, label, clip=None, weigh=lambda _: 1, divisor=No
         assert all(len(step) == size for step in epoch[:-1]), label
         for step in epoch:
             optimizer.zero_grad()
-            (sum(model.loss(number) * weigh(number) for number in step) / (divisor or sum(map(weigh, step)))).backward()
+            losses = [model.loss(number) * weigh(number) for number in step if not skip(number)]
+            (sum(losses) / (divisor or sum(map(weigh, step)))).backward()
             if clip:
                 nn.utils.clip_grad_norm_(model.parameters(), clip)
             optimizer.step()
@@ -172,6 +173,7 @@ FEATURES = {
     "tokens": (Net, {"loss_weight_key": "tokens"}, {}, 6),
     "manual": (Manual, {}, {"accumulate_grad_batches": 1}, 3),
     "manual torch_ddp": (Manual, {"grad_sync": "torch_ddp"}, {"accumulate_grad_batches": 1}, 3),
+    "steps of 6": (Net, {"micro_batches_per_step": 6}, {}, 6),
     "steps of 4": (Net, {"micro_batches_per_step": 4}, {}, 4),
 }
 
@@ -187,19 +189,11 @@ def test_it_works_with_the_other_features(kind):
             for module, strategy, options, _ in FEATURES.values()
         ]
 
-    for (name, (_, strategy, options, size)), ranks in zip(
+    for (name, (_, _, options, size)), ranks in zip(
         FEATURES.items(), zip(*run_ranks(run, 3), strict=True), strict=True
     ):
         weigh = tokens if name == "tokens" else lambda _: 1
-        check(
-            ranks,
-            everyone(counts),
-            size,
-            name,
-            options.get("gradient_clip_val"),
-            weigh,
-            strategy.get("micro_batches_per_step"),
-        )
+        check(ranks, everyone(counts), size, name, options.get("gradient_clip_val"), weigh)
 
 
 def test_limits_count_rounds_or_a_share_of_each_rank_s_batches(backend):
@@ -327,27 +321,116 @@ def test_a_batch_that_cannot_be_sent_is_an_error_on_every_rank(extra, cause):
         assert batches == 2 and 'uneven_data="stop"' in message and cause in message
 
 
-def test_a_step_that_fetches_for_itself_stops_at_the_shortest_and_says_why():
-    class Fetching(Net):
-        def training_step(self, dataloader_iter):
-            return super().training_step(next(dataloader_iter)[0])
+class Fetching(Net):
+    def training_step(self, dataloader_iter):
+        return super().training_step(next(dataloader_iter)[0])
+
+
+def test_a_step_that_fetches_for_itself_gets_all_whole_rounds_and_says_what_is_dropped():
+    cases = [("sharded", (6, 2), 0), ("sharded", (1, 6), 1), ("unsized", (6, 1), 1)]
 
     def run():
-        with logged() as lines:
-            result = train(Fetching(), LOADERS["sized"]((4, 2)), max_epochs=1)
-        return len(result["trace"]), with_text(lines, "uneven")
+        results = []
+        for kind, counts, _ in cases:
+            with logged() as lines:
+                result = train(Fetching(), LOADERS[kind](counts))
+            results.append(result | {"said": with_text(lines, "only 1 of the ranks")})
+        return results
 
-    (first, (line,)), (second, _) = run_ranks(run, 2)
-    assert first == second == 2 and "dataloader_iter" in line and "2 on rank 0" in line
+    for (kind, counts, dropped), ranks in zip(cases, zip(*run_ranks(run, 2), strict=True), strict=True):
+        last = max(numbers(counts, counts.index(6)))
+        assert len(ranks[0]["said"]) == dropped and not any(one["stand_ins"] for one in ranks)
+        if kind == "unsized":  # as under ddp, the step meets the end, and Lightning does not validate
+            assert [len(step) for step in steps_of(ranks)] == [2] * 6
+            assert sorted(itertools.chain(*steps_of(ranks)[:3])) == [n for n in everyone(counts) if n != last]
+        else:
+            check(ranks, [n for n in everyone(counts) if n != last or not dropped], 2, (kind, counts))
+
+
+class Dropping(DataLoader):
+    def __iter__(self):
+        return itertools.islice(super().__iter__(), 3)
+
+
+class Peeking(Net):
+    """It asks the loader what its batch is."""
+
+    def training_step(self, batch):
+        assert self.trainer.train_dataloader.batch == number_of(batch)
+        return super().training_step(batch)
+
+
+class Telling(Sized):
+    def __iter__(self):
+        for self.batch in self.numbers:  # noqa: B020
+            yield [self.batch]
+
+
+EARLY = {
+    "plain": (Net, "overstated", {}, 4),
+    "sharded": (Net, "overstated", {"grad_sync": "reduce_scatter"}, 4),
+    "torch_ddp": (Net, "overstated", {"grad_sync": "torch_ddp"}, 4),
+    "tokens": (Net, "overstated", {"loss_weight_key": "tokens"}, 4),
+    "a subclass": (Net, lambda counts: Dropping(numbers((9, 9))), {}, 4),
+    "nothing is read ahead": (Peeking, lambda counts: Telling(counts, 9), {}, 4),
+    "steps of 7": (Net, "overstated", {"micro_batches_per_step": 7}, 7),
+    "steps of 5": (Net, "overstated", {"micro_batches_per_step": 5}, 5),
+}
+
+
+@pytest.mark.parametrize("cases", [["plain", "nothing is read ahead"], pytest.param(EARLY, marks=pytest.mark.slow)])
+def test_even_data_that_ends_before_its_length_loses_no_open_window(cases, backend):
+    def run():
+        results = []
+        for module, loader, strategy, size in map(EARLY.get, cases):
+            loader = LOADERS.get(loader, loader)((3, 3))
+            results.append(train(module(), loader, strategy, accumulate_grad_batches=-(-size // 2)))
+        return results
+
+    for name, ranks in zip(cases, zip(*run_ranks(run, 2, backend=backend), strict=True), strict=True):
+        size = EARLY[name][-1]
+        weights = {"weigh": tokens} if name == "tokens" else {"divisor": size}  # those of ddp, given the true length
+        check(ranks, everyone((3, 3)), size, name, **weights)
+
+
+class Skipping(Net):
+    def training_step(self, batch):
+        output = super().training_step(batch)
+        return output if tokens(number_of(batch)) != 2 else None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("grad_sync", ["all_reduce", "reduce_scatter"])
+def test_a_step_that_returns_none_adds_nothing_and_still_counts(grad_sync):
+    cases = [("unsized", (7, 0)), ("unsized", (1, 6)), ("sharded", (5, 2)), ("overstated", (4, 2))]
+
+    def run():
+        options = {"strategy": {"grad_sync": grad_sync}, "accumulate_grad_batches": 2}
+        return [train(Skipping(), LOADERS[kind](counts), **options) for kind, counts in cases]
+
+    for (kind, counts), ranks in zip(cases, zip(*run_ranks(run, 2), strict=True), strict=True):
+        check(ranks, everyone(counts), 4, (kind, counts), skip=lambda number: tokens(number) == 2)
+
+
+def test_an_endless_stream_feeds_a_finite_one_until_max_steps_with_a_warning():
+    def run():
+        stream = (torch.tensor([number]) for number in (itertools.count(101) if rank() else [1]))
+        with logged() as lines:
+            result = train(Net(), stream, max_epochs=-1, max_steps=4, val_check_interval=2)
+        return result | {"said": with_text(lines, "truncated BPTT")}
+
+    ranks = run_ranks(run, 2)
+    assert steps_of(ranks) == [[1, 101], [102, 103], [104, 105], [106, 107]]
+    assert ranks[0]["validated"] == [2] * 3 + [4] * 3 and len(ranks[0]["said"]) == 1
 
 
 def test_a_stand_in_that_a_hook_skips_leaves_the_next_batch_its_weight():
-    class Skipping(Net):
+    class Leaving(Net):
         def on_train_batch_start(self, batch, batch_idx):
             return -1 if batch_idx == 1 else None
 
     def run():
-        return train(Skipping(), LOADERS["sharded"]((2, 1)), limit_val_batches=0)
+        return train(Leaving(), LOADERS["sharded"]((2, 1)), limit_val_batches=0)
 
     ranks = [one | {"validated": [1] * 3 + [2] * 3} for one in run_ranks(run, 2)]
     check(ranks, [1, 101], 2, "skipped")

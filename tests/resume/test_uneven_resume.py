@@ -89,6 +89,8 @@ CASES = {
     "no data": (lambda: DataLoader(Stream(0, 5, 3)), {"accumulate_grad_batches": 2}),
     "overstated": (lambda: DataLoader(Overstated(1, 7, 1)), {"accumulate_grad_batches": 2}),
     "overstated, validated early": (lambda: DataLoader(Overstated(*COUNTS)), {"val_check_interval": 0.7}),
+    "even, overstated": (lambda: DataLoader(Overstated(3, 3, 3)), {"accumulate_grad_batches": 2}),
+    "even, steps of 7": (lambda: DataLoader(Overstated(2, 2, 2)), {"strategy": {"micro_batches_per_step": 7}}),
     "counting": (lambda: DataLoader(Counting(*COUNTS)), {}),
     "stateful, accumulated": (lambda: StatefulDataLoader(Stateful()), {"accumulate_grad_batches": 2}),
     "sharded": (lambda: DataLoader(Noisy(COUNTS[rank()]), shuffle=True), {}),
@@ -114,7 +116,21 @@ def test_a_resume_from_any_batch_is_the_same_run(case):
 
     traces = run_ranks(run, 3)
     moved = [number for of, trace in enumerate(traces) for _, (number, *_) in trace if number // 100 != of]
-    assert moved or "local_sgd" in case
+    assert moved or case.startswith(("local_sgd", "even"))
+
+
+class Fetching(Gathering):
+    def training_step(self, dataloader_iter):
+        return super().training_step(next(dataloader_iter)[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["sharded", "stateful, accumulated"])
+def test_a_step_that_fetches_for_itself_resumes_too(case):
+    loader, options = CASES[case]
+    options = {"pick": slice(4), "use_distributed_sampler": False, **options}
+    traces = run_ranks(lambda: check_resumes("uneven", lambda: Fetching(loader), **options).trace, 3)
+    assert [len(trace) for trace in traces] == [6] * 3
 
 
 def test_another_world_size_skips_its_share_of_the_batches():

@@ -130,12 +130,13 @@ class AttributeTracker:
         self._origin: Look | None = None
         self._start: Look = {}
         self._end: Look | None = None
+        self._scalars: dict[str, Slot] | None = None
         self._openings: list[Look] = []
         self._held: list[Any] = []  # what `_start` saw, so that nothing later gets its identity
         self._iterators: list[Any] = []  # likewise for `_openings`
 
     def begin(self) -> None:
-        self._start, self._end, self._held = self._look(), None, self._values()
+        self._start, self._end, self._held, self._scalars = self._look(), None, self._values(), None
         if self._origin is None:
             self._origin = self._start
 
@@ -167,6 +168,17 @@ class AttributeTracker:
             "settable": self._settable,
             "replay": self._needs_replay(),
         }
+
+    def changes(self, at_end: bool) -> Look:
+        """The values in a `record` that are no longer as the epoch found them."""
+        if at_end:
+            now = self._look()
+        else:  # this comes with every step, so the objects are not searched again
+            if self._scalars is None:
+                found = slots_of(self.root, self.without).items()
+                self._scalars = {p: slot for p, slot in found if type(slot.holder) is dict and _is_scalar(slot.get())}
+            now = {path: value for path, slot in self._scalars.items() if type(value := slot.get()) is int}
+        return _saved(now, {path for path, value in now.items() if value != self._start.get(path)})
 
     def adopt(self, record: Record) -> bool:
         """Take over an earlier run's record. Return whether ``root`` is as that run found it."""

@@ -1,21 +1,18 @@
 """The training loaders of all ranks, as rounds of one batch for each rank."""
 
-import enum
-import hashlib
 import math
-import pickle
 from collections.abc import Sequence
 from typing import Any
 
-import torch
+from torch.utils.data import DataLoader
 
 from lightning_coll.comm.control import ControlChannel
 from lightning_coll.engines.data.attribute_tracker import Record
 from lightning_coll.engines.data.lending import Lending, Repeating
 from lightning_coll.engines.data.order import Plan
 from lightning_coll.engines.data.own_batches import Batches, OwnBatches, States
-from lightning_coll.engines.data.parcel import copy_of
-from lightning_coll.engines.data.rounds import FULL, Round
+from lightning_coll.engines.data.parcel import copy_of, fingerprint, shallow_copy
+from lightning_coll.engines.data.rounds import FULL, NOBODY, Round, WhenDry
 from lightning_coll.engines.data.sharding import GlobalOrderSource
 from lightning_coll.engines.data.source import END, Source
 from lightning_coll.errors import ConfigError
@@ -24,19 +21,10 @@ from lightning_coll.process.logs import get_logger
 log = get_logger(__name__)
 
 _ENDLESS = 2**62
-
-
-class WhenDry(enum.Enum):
-    """What happens when a rank runs out of data before others. Each value says so to the user."""
-
-    STOP = "all ranks stop"
-    STOP_FOR_ITERATOR = "training_step takes a dataloader_iter, so all ranks stop"
-    BORROW = "ranks that run out take batches from the others"
-    REPEAT = "under local_sgd it stays on its rank, and ranks that run out idle until the epoch ends"
-
-    @property
-    def stops(self) -> bool:
-        return self in (WhenDry.STOP, WhenDry.STOP_FOR_ITERATOR)
+_CARRIED_STATE = (
+    " A batch then no longer follows on the rank's previous one. If the module carries state from batch to batch, as "
+    'truncated BPTT does, pass uneven_data="stop".'
+)
 
 
 class EpochBatchIterator:
@@ -68,13 +56,18 @@ class EpochBatchIterator:
         """Whether the ranks are known to have unequal numbers of batches in this epoch, and use them all."""
         self.last_ranks: int | None = None
         """Set it if only so many ranks need a batch in the last round. The others then get None for each loader."""
+        self.compares_places = False
+        """Set it on all ranks if one rank's place in its data may have to be told from another's."""
+        self.places_differ = False
+        """Whether it cannot, at some point since the epoch was opened."""
         self._mode, self._limit, self._control, self._said, self._when_dry = mode, limit, control, said, when_dry
         self._own = OwnBatches(sources, mode)
         self._sure, self._unchecked = False, 0  # the rounds for which every rank is sure to have a batch
         self._window = 1
         self._own_most: float = math.inf
-        self._is_capped = self._is_spent = False
+        self._is_capped = self._is_spent = self._may_end_early = False
         self._ahead: Batches | None = None
+        self._last: Batches | None = None  # while its window is open
         self._short: dict[int, Round] = {}
         self._taken: dict[int, int] = {}  # this rank's own batches after so many rounds, once any rank has run out
         self._repeating: Repeating | None = None
@@ -112,6 +105,7 @@ class EpochBatchIterator:
             self.read, self._taken = 0, {}
         self._most, self._window = self.planned if as_planned else None, window
         self.ended_early, self._is_spent, self._ahead, self._short = False, False, None, {}
+        self._last, self.places_differ = None, bool(self._taken)
         if self._measure() and plan.world > 1:
             for source in filter(_is_undecided, self.sources):
                 source.same_on_all_ranks = self._same_on_all_ranks
@@ -119,6 +113,8 @@ class EpochBatchIterator:
             self.is_uneven, self._sure, self._unchecked = not self._when_dry.stops, False, 0
         may_idle = self._when_dry is WhenDry.REPEAT and plan.world > 1 and (self.is_uneven or not self._sure)
         self._repeating = Repeating(self._control, plan.rank) if may_idle else None
+        are_plain = all(type(source.loader) is DataLoader for source in self.sources)  # a subclass may drop batches
+        self._may_end_early = not (plan.whole_steps or (self._sure and are_plain))
         self._own.open(self._own_most, self._sure)
 
     def end_epoch(self, whole: bool) -> None:
@@ -134,7 +130,7 @@ class EpochBatchIterator:
 
     def close(self) -> None:
         self.end_epoch(whole=False)
-        self._ahead = None
+        self._ahead = self._last = None
         if self._repeating is not None:
             self._repeating.forget()
         for source in self.sources:
@@ -146,16 +142,24 @@ class EpochBatchIterator:
         if not self._own.is_open or (self.length is not None and self.read >= self.length):
             raise StopIteration
         batches, self._ahead = self._ahead or self._deal(), None
+        last, self._last = self._last, None
         if batches is None:
             self.ended_early = self.length is not None
-            raise StopIteration
+            if last is None:
+                raise StopIteration
+            self._short[self.read], self.read = NOBODY, self.read + 1  # or the open window would make no step
+            return copy_of(last)
         self.read += 1
-        if self.is_uneven and not self._sure and self.read < (self.length or 0):
-            # A last batch must be known as such, or its window makes no step. Within a window the weights hold still,
-            # so that reading ahead does not harm data that is made from them.
+        if self.read >= (self.length or 0) or not self._when_dry.has_stand_ins:
+            return batches
+        if self.is_uneven and not self._sure:
+            # It has a last round to tell of. Within a window the weights hold still, so that reading ahead does not
+            # harm data that is made from them. Even data is never read ahead: the step may look at its loader.
             if self.read % self._window:
                 batches, self._ahead = copy_of(batches), self._deal()
             self.ended_early = self._is_spent and self._ahead is None
+        elif self._may_end_early and self.read % self._window:
+            self._last = shallow_copy(batches)
         return batches
 
     def round(self, number: int) -> Round:
@@ -181,7 +185,11 @@ class EpochBatchIterator:
                     "subclass that drops more batches on some ranks than on others must override __len__)"
                 )
             return batches
-        some_dry, some_not = self._control.all_max("the next training batch", [batches is None, batches is not None])
+        mark = self._place_mark(batches is None or number + 1 == self.length) if self.compares_places else 0
+        some_dry, some_not, highest, negated_lowest = self._control.all_max(
+            "the next training batch", [batches is None, batches is not None, mark, -mark]
+        )
+        self.places_differ |= bool(some_dry and some_not) or highest != -negated_lowest
         if some_dry and some_not and self._when_dry.stops:
             self._report_stop(batches is None)
             batches = None
@@ -192,6 +200,14 @@ class EpochBatchIterator:
         self._is_spent |= batches is None
         return batches
 
+    def _place_mark(self, at_end: bool) -> int:
+        """A hash of what a checkpoint after this round would hold of the loaders that are this rank's own."""
+        if self.places_differ or not (at_end or (self.read + 1) % self._window == 0):
+            return 0
+        own = [source for source in self.sources if not isinstance(source, GlobalOrderSource)]
+        mark = fingerprint([source.progress(at_end) for source in own]) if own else 0
+        return self.sources[0].plan.rank if mark is None else mark
+
     def _deal_part(self) -> Batches | None:
         """A stream that goes on in the next epoch would lose what is read for nothing. None if a rank has run out."""
         is_needed = self.sources[0].plan.rank < (self.last_ranks or 0)
@@ -199,15 +215,19 @@ class EpochBatchIterator:
             return None
         return self._own.take() if is_needed else [None] * len(self.sources)
 
-    def _fill(self, batches: Batches | None, number: int) -> Batches:
+    def _fill(self, batches: Batches | None, number: int) -> Batches | None:
         plan, self.is_uneven = self.sources[0].plan, True
-        self.say(f"The training data is uneven: {self._when_dry.value}.", warn=False)
+        caution = _CARRIED_STATE if self._repeating is None else ""
+        self.say(f"The training data is uneven: {self._when_dry.value}.{caution}", warn=bool(caution))
         if self._repeating is not None:
             batches, real = self._repeating.fill(batches)
         else:
             # What is read and not used at the limit would be lost to a loader that goes on from there next epoch.
             may_read_ahead = not (self._is_capped and number + 1 == self.length)
-            batches, real = Lending(self._own, self._control, plan.rank).fill(batches, number, may_read_ahead)
+            lending = Lending(self._own, self._control, plan.rank, self._when_dry.has_stand_ins)
+            batches, real = lending.fill(batches, number, may_read_ahead)
+            if batches is None:
+                return self._report_rest(len(real))
             if len(real) < plan.world:
                 self._is_spent, self.total = True, number * plan.world + len(real)
         if len(real) < plan.world:
@@ -265,6 +285,8 @@ class EpochBatchIterator:
             if (cap := min(caps)) > least < max(lengths):
                 length, total = _rounds_for(lengths, cap, self._when_dry)
                 self._own_most, self.is_uneven = self._whole(), True
+                if length < cap and total < sum(lengths):
+                    self._report_rest(sum(lengths) - total)
         self.length, self.total = (None, None) if length == _ENDLESS else (length, total)
         self._sure, self._is_capped = not any_unsure, length == cap
         self._unchecked = least if self._sure else 0
@@ -278,7 +300,7 @@ class EpochBatchIterator:
         return agreed_kinds[0] == -agreed_kinds[1]
 
     def _same_on_all_ranks(self, batch: Any) -> bool:
-        mark = None if batch is END else _fingerprint(batch)
+        mark = None if batch is END else fingerprint(batch)
         unknown, highest, negated_lowest = self._control.all_max(
             "the first training batch", [mark is None, mark or 0, -(mark or 0)]
         )
@@ -317,6 +339,13 @@ class EpochBatchIterator:
             f"{everyone.index(True)} has no more. The rest of the epoch's data is dropped on {_listed(others)}."
         )
 
+    def _report_rest(self, count: int) -> None:
+        self.say(
+            f"The training data is uneven, and its last round has batches for only {count} of the ranks. They are "
+            "dropped, as a training_step that takes a dataloader_iter could mix a stand-in with real batches. To "
+            "train on them, let it take a batch."
+        )
+
     def _report_unlike_orders(self) -> None:
         problem = (
             "The training sampler drew another order on some ranks, so an epoch repeats some samples and leaves out "
@@ -351,7 +380,8 @@ def _rounds_for(lengths: Sequence[int], cap: int, when_dry: WhenDry) -> tuple[in
     """The rounds that use up ranks' data of these ``lengths``, at most ``cap``, and their total."""
     if when_dry is WhenDry.REPEAT:
         return (rounds := min(max(lengths), cap)), rounds * len(lengths)
-    rounds = cap if _ENDLESS in lengths else min(-(-sum(lengths) // len(lengths)), cap)
+    whole, rest = divmod(sum(lengths), len(lengths))
+    rounds = cap if _ENDLESS in lengths else min(whole + (rest > 0 and when_dry.has_stand_ins), cap)
     return rounds, min(sum(lengths), rounds * len(lengths))
 
 
@@ -361,21 +391,3 @@ def _is_undecided(source: Source) -> bool:
 
 def _listed(items: list[str], most: int = 8) -> str:
     return ", ".join(items[:most]) + (f" and {len(items) - most} more ranks" if len(items) > most else "")
-
-
-def _fingerprint(batch: Any) -> int | None:
-    """A hash of the contents, or None if they cannot be read."""
-    digest = hashlib.blake2b(digest_size=7)
-
-    class Hasher(pickle.Pickler):
-        def persistent_id(self, value: Any) -> Any:
-            if not isinstance(value, torch.Tensor):
-                return None
-            digest.update(value.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
-            return "tensor"
-
-    try:
-        Hasher(type("Sink", (), {"write": digest.update})()).dump(batch)
-    except Exception:  # a batch can be anything
-        return None
-    return int.from_bytes(digest.digest(), "big")

@@ -4,18 +4,14 @@ Who gets which batch follows from the round's number and from how many batches e
 has been read ahead. So a resumed run deals as the earlier one would have.
 """
 
-import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from typing import Any
-
-from torch import Tensor
 
 from lightning_coll.comm.control import ControlChannel
 from lightning_coll.comm.point_to_point import Post, posting
 from lightning_coll.engines.data.own_batches import Batches, OwnBatches
-from lightning_coll.engines.data.parcel import Parcel, blank, copy_of, from_bytes
+from lightning_coll.engines.data.parcel import Parcel, blank, copy_of, from_bytes, shallow_copy
 from lightning_coll.errors import ConfigError
 
 Ranks = tuple[int, ...]
@@ -28,16 +24,21 @@ _CALL = "the training batches for ranks that have run out"
 class Lending:
     """Each rank that has run out takes a batch from another. When too few are left, the rest get copies."""
 
-    def __init__(self, own: OwnBatches, control: ControlChannel, rank: int) -> None:
-        self._own, self._control, self._rank = own, control, rank
+    def __init__(self, own: OwnBatches, control: ControlChannel, rank: int, has_stand_ins: bool = True) -> None:
+        self._own, self._control, self._rank, self._has_stand_ins = own, control, rank, has_stand_ins
 
-    def fill(self, batches: Batches | None, number: int, may_read_ahead: bool) -> tuple[Batches, Ranks]:
-        """This rank's batches of round ``number``, and the ranks whose batches count. Collective."""
+    def fill(self, batches: Batches | None, number: int, may_read_ahead: bool) -> tuple[Batches | None, Ranks]:
+        """This rank's batches of round ``number``, and the ranks whose batches count. Collective.
+
+        Without stand-ins, no rank gets any in a short round.
+        """
         live, dry = _who_has(self._control, self._rank, batches is not None)
         if batches is not None:
             self._own.put_back(batches)
         turn = number * len(dry) % len(live)
         spares = find_spares(live[turn:] + live[:turn], len(dry), self._ask, may_read_ahead)
+        if len(spares) < len(dry) and not self._has_stand_ins:
+            return None, tuple(range(len(live) + len(spares)))
         delivery = _Delivery(self._control, self._rank, None if batches is None else self._own.take())
         lent = {taker: giver for taker, (giver, _) in zip(dry, spares, strict=False)}
         holders, idle = sorted([*live, *lent], reverse=True), dry[len(lent) :]
@@ -64,10 +65,7 @@ class Repeating:
         self._last: Batches | None = None
 
     def remember(self, batches: Batches) -> None:
-        """Before the step, which may take the batch apart. Its data is not copied, as this comes with every batch."""
-        self._last = batches
-        with suppress(Exception):  # a batch can be anything
-            self._last = [one if isinstance(one, Tensor) else copy.copy(one) for one in batches]
+        self._last = shallow_copy(batches)
 
     def forget(self) -> None:
         self._last = None

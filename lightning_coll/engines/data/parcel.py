@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import enum
+import hashlib
 import io
 import pickle
 from collections.abc import Mapping, MutableMapping
@@ -53,6 +54,32 @@ def copy_of(batch: Any) -> Any:
         return Parcel(batch).open()
     except Exception:  # a batch can be anything
         return batch
+
+
+def shallow_copy(batches: list[Any]) -> list[Any]:
+    """Cheap enough for every batch. The step may then take the outer containers apart."""
+    try:
+        return [one if isinstance(one, Tensor) else copy.copy(one) for one in batches]
+    except Exception:  # a batch can be anything
+        return batches
+
+
+def fingerprint(batch: Any) -> int | None:
+    """A hash of the contents, or None if they cannot be read."""
+    digest = hashlib.blake2b(digest_size=7)
+
+    class Hasher(pickle.Pickler):
+        def persistent_id(self, value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return None
+            digest.update(value.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
+            return "tensor"
+
+    try:
+        Hasher(type("Sink", (), {"write": digest.update})()).dump(batch)
+    except Exception:  # a batch can be anything
+        return None
+    return int.from_bytes(digest.digest(), "big")
 
 
 def blank(batch: Any) -> Any:

@@ -218,6 +218,10 @@ class Source:
                 state["stream"] = global_states()
         return state
 
+    def progress(self, at_end: bool) -> Any:
+        """What reading has changed of all that a checkpoint holds, within the epoch or ``at_end``."""
+        return self.state() if self.stateful else self._tracker and self._tracker.changes(at_end)
+
     def read(self, first: int, cycle: bool, state: State | None) -> Iterator[Any]:
         """Yield the batches from ``first`` on. ``state`` was taken there; for 0, at the end of the epoch before."""
         restored = state is not None and self._load(state, first)

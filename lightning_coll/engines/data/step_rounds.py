@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
-from lightning_coll.engines.data.batch_iterator import EpochBatchIterator, WhenDry
+from lightning_coll.engines.data.batch_iterator import EpochBatchIterator
 from lightning_coll.engines.data.order import Plan
 from lightning_coll.engines.data.parcel import copy_of
-from lightning_coll.engines.data.rounds import FULL, Round
+from lightning_coll.engines.data.rounds import FULL, NOBODY, Round, WhenDry
 from lightning_coll.engines.data.sharding import GlobalOrderSource
 
 
@@ -40,6 +40,7 @@ class StepRounds:
     def __init__(self, rows: EpochBatchIterator, mode: str, limit: float, when_dry: WhenDry) -> None:
         self.rows, self._mode, self._limit = rows, mode, limit
         self._has_gaps = when_dry is WhenDry.REPEAT  # any row may then hold stand-ins, on any rank
+        self._ends_open_steps = when_dry.has_stand_ins
         self._may_reuse_memory = not all(_collates(source.loader) for source in rows.sources)
         self._plan = rows.sources[0].plan
         assert self._plan.step is not None
@@ -90,13 +91,17 @@ class StepRounds:
             self._read_row(start)
         if start >= stop:
             self.ended_early = self.length is not None and number < self.length
-            raise StopIteration
+            if not (self.ended_early and self._ends_open_steps and start == stop and start % self._step):
+                raise StopIteration
+            assert self._stand_in is not None
+            self._given[number], self.read = (NOBODY, self._stand_in.number), number + 1
+            return self._stand_in.copied().batches
         ranks = tuple(index % plan.world for index in range(start, stop) if index not in self._holes)
         self._holes.difference_update(range(start, stop))
         self.read += 1
         if start % self._step == 0:  # a resumed run has read the same rows, and so gets the same stand-in
             self._stand_in = next(spare for spare in reversed(self._spares) if spare.number < start + plan.world)
-        if self.rows.is_uneven and self.read < (self.length or 0):
+        if self.read < (self.length or 0):
             self._look_for_end(stop)
         assert self._stand_in is not None
         is_real = plan.rank in ranks
@@ -110,7 +115,7 @@ class StepRounds:
 
     def _look_for_end(self, stop: int) -> None:
         """A last round must be known as such, or its step is never taken. Within a step the weights hold still."""
-        if stop % self._step and self.rows.read * self._plan.world == stop != self._end:
+        if self.rows.is_uneven and stop % self._step and self.rows.read * self._plan.world == stop != self._end:
             self._read_row(stop)
         self.ended_early = stop == self._end
 

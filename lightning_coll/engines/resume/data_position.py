@@ -20,8 +20,8 @@ def entries(batches: EpochBatchIterator | None, at: Position) -> tuple[Record, R
     step = batches.sources[0].plan.step
     common = {"shares": _shares(batches.sources), "by_batch": by_batch, "planned": batches.planned, "step": step}
     own: Record = {"loaders": batches.states(taken), "memories": batches.tracked_states(taken)}
-    if (place := batches.place(taken)) is not None:
-        own["place"] = place
+    if (place := batches.place(taken)) is not None or batches.places_differ:
+        own["place"] = place  # with this key, a rescue gives no rank's item to another
     return common | {"ended_early": batches.ended_early}, own
 
 

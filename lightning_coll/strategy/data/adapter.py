@@ -65,6 +65,9 @@ class DataAdapter(Adapter):
         rounds = self._steps or self.batches
         return FULL if rounds is None else rounds.round(names.batches_begun(self.trainer) - 1)
 
+    def real_ranks(self) -> Sequence[int] | None:
+        return self.round.ranks
+
     def is_stand_in(self) -> bool:
         """Of that round, or of the one whose last hooks a resumed run calls."""
         was_one = self._resumed_stand_in is not None and self._resumed_stand_in == self.trainer.fit_loop.total_batch_idx
@@ -213,6 +216,7 @@ class DataAdapter(Adapter):
         plan, control = self.streams.plan, self.context.control
         rows, when_dry = row_limit(plan, limit), uneven_data.when_dry(self.context)
         self.batches = loader.batches = EpochBatchIterator(sources, mode, rows, control, self._said, when_dry)
+        self.batches.compares_places = uneven_data.may_lose_a_rank(self.context)
         if plan.step:
             self._steps = StepRounds(self.batches, mode, limit, when_dry)
             self.batches.say(accumulation.describe_idling(plan.step, plan.world), warn=False)

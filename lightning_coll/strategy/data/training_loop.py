@@ -76,7 +76,7 @@ def end_short_epoch(trainer: Trainer, batches: EpochBatchIterator | StepRounds) 
     """Lightning validates and steps the epoch's schedulers at the batch that it expects to be the last.
 
     Where a loader's length was too high, that batch never comes. Reading ahead would tell, but data that is made from
-    the model's latest weights would then be a step behind. If uneven data has told, only the validation is left.
+    the model's latest weights would then be a step behind. If the last round has told, only the validation is left.
     """
     loop, done = trainer.fit_loop.epoch_loop, names.batches_begun(trainer)
     early = batches.ended_early

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from lightning_coll.engines.data.batch_iterator import WhenDry
-from lightning_coll.engines.data.rounds import Round
+from lightning_coll.engines.data.rounds import Round, WhenDry
 from lightning_coll.engines.parallel.local_sgd import site_channels
 from lightning_coll.strategy import lightning_names as names
 from lightning_coll.strategy.context import RunContext
@@ -18,9 +17,16 @@ from lightning_coll.strategy.patches import Patches
 def when_dry(context: RunContext) -> WhenDry:
     if context.options.uneven_data == "stop":
         return WhenDry.STOP
+    is_local = context.options.grad_sync == "local_sgd"
     if takes_iterator(context.trainer):  # it may mix a stand-in with real batches, in one loss
-        return WhenDry.STOP_FOR_ITERATOR
-    return WhenDry.REPEAT if context.options.grad_sync == "local_sgd" else WhenDry.BORROW
+        return WhenDry.STOP_FOR_ITERATOR if is_local else WhenDry.BORROW_FOR_ITERATOR
+    return WhenDry.REPEAT if is_local else WhenDry.BORROW
+
+
+def may_lose_a_rank(context: RunContext) -> bool:
+    """Whether a checkpoint may have to be written without one rank's place in its data."""
+    savers = context.trainer.checkpoint_callbacks
+    return context.world_size > 1 and any(getattr(saver, "rescue_timeout_s", None) for saver in savers)
 
 
 def accept_any_lengths(context: RunContext, patches: Patches) -> None:
@@ -44,8 +50,7 @@ class ShortSteps:
         peers = site_channels(options.sites or ())[1].ranks if options.grad_sync == "local_sgd" else None
         self._peers: Container[int] = range(context.world_size) if peers is None else frozenset(peers)
         self._size = context.world_size if peers is None else len(peers)
-        self._is_fixed = peers is None and bool(options.micro_batches_per_step)
-        """Whether each batch keeps its weight, which must not depend on the world size."""
+        self._full = options.micro_batches_per_step if peers is None else None
         self._step, self._missing = -1, 0
 
     def count(self, now: Round) -> int | None:
@@ -60,4 +65,4 @@ class ShortSteps:
             self._missing += self._size - sum(rank in self._peers for rank in now.ranks)
         count = (before + 1) * self._size - self._missing
         is_open = not is_manual and names.is_accumulating(trainer)
-        return None if is_open or self._is_fixed or count == window * self._size else count
+        return None if is_open or count == (self._full or window * self._size) else count

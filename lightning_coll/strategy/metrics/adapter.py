@@ -6,7 +6,8 @@ does not matter which rank logs which key, or in what order.
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from types import NoneType
 from typing import Any
 
 import torch
@@ -49,9 +50,15 @@ class MetricsAdapter(Adapter):
     _has_logger = False
     _points_passed = 0
 
-    def __init__(self, context: RunContext, evaluation: Evaluation, is_stand_in: Callable[[], bool] = bool) -> None:
+    def __init__(
+        self,
+        context: RunContext,
+        evaluation: Evaluation,
+        is_stand_in: Callable[[], bool],
+        real_ranks: Callable[[], Sequence[int] | None] = NoneType,
+    ) -> None:
         super().__init__(context)
-        self._evaluation, self._is_stand_in = evaluation, is_stand_in
+        self._evaluation, self._is_stand_in, self._real_ranks = evaluation, is_stand_in, real_ranks
         self._lone_readers: set[str] = set()
         self._reset()
 
@@ -121,7 +128,7 @@ class MetricsAdapter(Adapter):
             self._points_passed = 0
             self._barrier = TrainingBarrier(control, name, lambda: fit_loop.total_batch_idx + self._points_passed)
         if self.context.world_size > 1:
-            self._stand_ins = self._stand_ins or StandIns(self.context, self._is_stand_in)
+            self._stand_ins = self._stand_ins or StandIns(self.context, self._is_stand_in, self._real_ranks)
         self._monitors.before_fit()
         self._stop.agree()
 

@@ -1,6 +1,6 @@
 """A training batch that runs only so that collectives meet counts in no logged value, metric or buffer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -17,13 +17,15 @@ _LEFT_OUT_OF_TOTALS = BatchStatus(is_repeat=True)
 
 
 class StandIns:
-    """Lasts for one ``fit``. ``is_stand_in`` tells of the batch that the loop has begun.
+    """Lasts for one ``fit``. ``is_stand_in`` and ``real_ranks`` tell of the round that the loop has begun.
 
     The hooks around the update belong to the step, and count on every rank.
     """
 
-    def __init__(self, context: RunContext, is_stand_in: Callable[[], bool]) -> None:
-        self._context, self._is_stand_in = context, is_stand_in
+    def __init__(
+        self, context: RunContext, is_stand_in: Callable[[], bool], real_ranks: Callable[[], Sequence[int] | None]
+    ) -> None:
+        self._context, self._is_stand_in, self._real_ranks = context, is_stand_in, real_ranks
         self.is_active = False
         """Whether the code that is running belongs to a stand-in."""
         self._is_under_way = self._listens = False
@@ -89,7 +91,7 @@ class StandIns:
             return run(*args, **kwargs)
         self._go_on()  # an optimizer may evaluate its closure again
         self._layers = self._layers or StandInLayers(self._context.module)
-        with self._layers.left_out(self._keeps_buffers):
+        with self._layers.left_out(self._keeps_buffers, self._real_ranks()):
             return run(*args, **kwargs)
 
     def _save(self, save: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
