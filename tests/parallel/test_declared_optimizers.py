@@ -81,3 +81,19 @@ def test_lists_beside_the_parameters_stay_in_line_with_them():
     for result, groups in core.on_ranks(train, 2):
         assert_close(result, weights(module))
         assert groups == optimizer.state_dict()["param_groups"]
+
+
+class Twice(torch.optim.SGD):
+    """Looks at the gradient again after a first move, as sharpness-aware optimizers do."""
+
+    def step(self, closure):
+        super().step(closure)
+        return super().step(closure)
+
+
+def test_a_second_call_of_the_closure_is_refused():
+    def train():
+        with pytest.raises(ConfigError, match="Twice calls its closure again"):
+            core.train(Net(Twice), declared(Twice), 1)
+
+    core.on_ranks(train, 2)

@@ -220,3 +220,22 @@ def test_a_step_that_raises_leaves_whole_groups_and_parameters():
             assert all(param.untyped_storage().nbytes() == param.nbytes for param in module.parameters())
 
     core.on_ranks(check, 2)
+
+
+class Mixed(Net):
+    """Has gradients so small that Adafactor's ``eps`` matters, and tensors of two dtypes."""
+
+    def __init__(self):
+        super().__init__(adafactor)
+        self.narrow = nn.Parameter(torch.ones(3))
+
+    def loss(self, batch):
+        return 1e-7 * (super().loss(batch) + self.narrow.sum())
+
+
+def test_adafactor_keeps_its_eps_in_a_group_of_two_dtypes():
+    def train(options):
+        core.train(module := Mixed(), options, 2)
+        return weights(module)
+
+    assert_close(*core.on_ranks(lambda: [train(WHOLE), train({})], 2)[0])

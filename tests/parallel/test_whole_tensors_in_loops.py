@@ -11,7 +11,7 @@ from lightning_coll.engines.parallel.digest import tree_digest
 from lightning_coll.engines.parallel.sharded_state import is_sharded
 from tests.fabric import kit
 from tests.harness import run_ranks
-from tests.parallel.models import Net, assert_close, fit, plain_loop, weights
+from tests.parallel.models import Net, adamw, assert_close, fit, plain_loop, weights
 from tests.parallel.parity import assert_parity
 from tests.parallel.test_optimizer_resume import scaled
 from tests.parallel.test_sharded_checkpoints import Strided, run
@@ -139,3 +139,37 @@ def test_fabric_trains_and_resumes_as_under_ddp():
         assert torch.equal(take(WHOLE, steps=[3], load="stock.ckpt"), take(None, steps=range(4)))
 
     run_ranks(lambda: [check(make) for make in (two_optimizers, lambda p: [Flagged(p)], lambda p: [Pair(p)])], 2)
+
+
+class Watching(Net):
+    """Steps the bare optimizer, with hooks from before and during the run, and goes through its state."""
+
+    def __init__(self, kind):
+        super().__init__(lambda params: self.watched(kind(params), "post"))
+        self.automatic_optimization, self.seen = False, []
+
+    def watched(self, optimizer, when):
+        def note(*_):
+            self.seen.append([param.detach().clone() for param in optimizer.param_groups[0]["params"]])
+
+        getattr(optimizer, f"register_step_{when}_hook")(note)
+        return optimizer
+
+    def training_step(self, batch, index):
+        optimizer = self.optimizers(use_pl_optimizer=False)
+        if index:
+            self.watched(optimizer, "pre")
+        optimizer.zero_grad()
+        self.manual_backward(self.loss(batch))
+        optimizer.step()
+        self.seen.append([[value.clone() for value in entry.values()] for entry in optimizer.state.values()])
+
+
+def test_hooks_of_a_bare_step_and_loops_over_the_state_see_what_one_process_would():
+    def scenario(fit):
+        modules = [Watching(adafactor), Watching(adamw)]
+        for module in modules:
+            fit(module, batches=2)
+        return [module.seen for module in modules]
+
+    assert_parity(scenario, strategies=[WHOLE])

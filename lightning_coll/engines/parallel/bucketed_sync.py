@@ -193,6 +193,8 @@ class BucketedSync(GradSync):
 
     @override
     def backward(self, loss: Tensor, run: Callable[[], object]) -> None:
+        for optimizer, _ in self._outline if self._loop.is_manual() else ():  # user code may step it past us
+            self._stay_innermost(optimizer)
         if not self._reduces:
             return super().backward(loss, run)
         reducer = self.reducer
@@ -270,10 +272,7 @@ class BucketedSync(GradSync):
     @contextmanager
     def stepping(self, optimizer: Optimizer) -> Iterator[None]:
         threads, self._stepping = torch.get_num_threads(), True
-        if self.update:
-            self.update.stay_innermost(optimizer)
-        if self.master_update:
-            self.master_update.stay_innermost()
+        self._stay_innermost(optimizer)
         try:
             yield
         finally:
@@ -285,6 +284,13 @@ class BucketedSync(GradSync):
             if self.invariance and threads > 1:
                 torch.set_num_threads(threads)
 
+    def _stay_innermost(self, optimizer: Optimizer) -> None:
+        if self.update:
+            self.update.stay_innermost(optimizer)
+        if self.master_update:
+            self.master_update.stay_innermost()
+
+    @torch.compiler.disable
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         if not self._stepping:  # user code has called the optimizer itself
             self._on_bare_step(optimizer)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,6 +38,12 @@ Closure = Callable[[], Any]
 
 class _Vetoed(Exception):
     """Leaves the optimizer's step from inside its closure."""
+
+
+@torch.compiler.disable
+def _uncompiled(closure: Closure) -> Any:
+    """The optimizer's step may be compiled, and Dynamo cannot trace our collectives."""
+    return closure()
 
 
 class DataParallel:
@@ -295,7 +302,7 @@ class DataParallel:
 
         self.sync.follow(self.optimizers)
         with self.bucketed.stepping(optimizer) if self.bucketed else nullcontext(), suppress(_Vetoed):
-            return (run or optimizer.step)(complete_closure)
+            return (run or optimizer.step)(partial(_uncompiled, complete_closure))
         return None
 
     def _before_update(self, optimizer: Optimizer) -> None:

@@ -142,6 +142,7 @@ class MasterUpdate:
         self._stand_ins.remove()
         self._depth = 0
 
+    @torch.compiler.disable
     def _before_step(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
         if self._is_sharded(optimizer):
             return None
@@ -157,6 +158,7 @@ class MasterUpdate:
             self._enter(optimizer)
             return args[:1], {**kwargs, "closure": lambda: loss}
 
+        @torch.compiler.disable
         def on_weights() -> Any:
             self._leave()
             loss = closure()
@@ -168,6 +170,7 @@ class MasterUpdate:
             return args, {**kwargs, "closure": on_weights}
         return (optimizer, on_weights, *args[2:]), kwargs
 
+    @torch.compiler.disable
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         if self._depth and not self._is_sharded(optimizer):
             self._depth -= 1

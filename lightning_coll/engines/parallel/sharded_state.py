@@ -21,7 +21,7 @@ from lightning_coll.comm.groups import groups
 from lightning_coll.engines.parallel import owner_gather, state_gather, wrappers
 from lightning_coll.engines.parallel.all_ranks import all_come, meet_to_read
 from lightning_coll.engines.parallel.buckets import Bucket, Buckets
-from lightning_coll.engines.parallel.replicas import to_host
+from lightning_coll.engines.parallel.replicas import parameters_of, to_host
 from lightning_coll.engines.parallel.state_dtypes import by_key
 from lightning_coll.errors import CollError, ConfigError
 from lightning_coll.process.call_site import user_line
@@ -44,6 +44,8 @@ class StateGuard(MutableMapping):
         self.buckets: Buckets | None = None
         self.owners: Mapping[Tensor, int] | None = None
         """Each parameter's rank, if the optimizer needs whole tensors."""
+        self.order: list[Tensor] = []
+        """The optimizer's parameters, in whose order a whole state lists its entries on every rank."""
         self.may_be_alone: Callable[[], bool] = lambda: True
         """Whether nothing says that the other ranks are still in step, as after ``fit`` or an exception."""
 
@@ -141,6 +143,7 @@ def shard_state(optimizer: Optimizer, buckets: Buckets) -> None:
     """Drop what other ranks own of any state that is still whole, such as Adagrad's first sums."""
     guard = guard_of(optimizer)
     guard.buckets, guard.owners = buckets, buckets.owners_of(optimizer)
+    guard.order = parameters_of(optimizer)
     for param in [param for param in guard.held if param in buckets.places]:
         if share := _own_share(guard.held.pop(param), param, buckets, guard.owners):
             guard.held[param] = share
@@ -170,7 +173,8 @@ def load_shares(optimizer: Optimizer, whole: Mapping[str, Any], buckets: Buckets
         if entry and (share := _own_share(entry, param, buckets, owners)):
             state[key] = share
     optimizer.load_state_dict({**whole, "state": state})
-    guard_of(optimizer).buckets, guard_of(optimizer).owners = buckets, owners
+    guard = guard_of(optimizer)
+    guard.buckets, guard.owners, guard.order = buckets, owners, parameters_of(optimizer)
 
 
 def fresh_tensor(count: int, dtype: torch.dtype) -> Tensor:
@@ -227,6 +231,7 @@ def _make_whole(guard: StateGuard) -> None:
         _join_pieces(guard.held, guard.buckets, control)
     else:
         guard.held.update(owner_gather.others_entries(guard.held, guard.owners, control))
+    guard.held.update({param: guard.held.pop(param) for param in guard.order if param in guard.held})
     guard.buckets = None
 
 

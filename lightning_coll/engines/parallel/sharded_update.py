@@ -26,13 +26,16 @@ from lightning_coll.engines.parallel.shardable import (
     is_compiled,
     is_elementwise,
     needs_whole_tensors,
+    shares_an_eps,
     unshardable,
 )
 from lightning_coll.engines.parallel.sharded_state import StateGuard, check_joinable, guard_of, is_sharded, shard_state
 from lightning_coll.engines.parallel.state_dtypes import wrapped_optimizers
 from lightning_coll.engines.parallel.whole_tensors import Held, WholeTensors
+from lightning_coll.errors import ConfigError
 from lightning_coll.process.garbage import collector_paused
 from lightning_coll.process.logs import get_logger
+from lightning_coll.ranks import get_global_rank
 
 log = get_logger(__name__)
 
@@ -45,6 +48,21 @@ def has_foreign_hooks(optimizer: Optimizer) -> bool:
 
 def _declaration(kind: str, optimizer: Optimizer) -> str:
     return f"{kind}_optimizers=[{type(optimizer).__name__!r}]"
+
+
+def _once(loss: Any, optimizer: Optimizer) -> Callable[[], Any]:
+    """Stands in for the closure, which has run already: it needs whole parameters."""
+    losses = [loss]
+
+    def closure() -> Any:
+        if not losses:
+            raise ConfigError(
+                f"Rank {get_global_rank()}: {type(optimizer).__name__} calls its closure again, which a sharded step "
+                "cannot do. Take the class out of elementwise_optimizers and whole_tensor_optimizers."
+            )
+        return losses.pop()
+
+    return closure
 
 
 class ShardedUpdate:
@@ -107,6 +125,8 @@ class ShardedUpdate:
                     f"it is not known to be safe to shard. Pass {_declaration('elementwise', optimizer)} if that class "
                     f"updates each element by itself, or {_declaration('whole_tensor', optimizer)} if each tensor"
                 )
+            if shares_an_eps(optimizer):
+                return "a group's tensors differ in dtype, and the first decides on eps. Give each dtype its own group"
         params, reducer = [param for optimizer in optimizers for param in parameters_of(optimizer)], self._reducer
         if on_host := [param for param in params if param in reducer.on_host and param.requires_grad]:
             return f"{reducer.on_host[on_host[0]]!r} is in host memory"
@@ -171,6 +191,7 @@ class ShardedUpdate:
         while self._weights:
             self._weights.popitem()[1].dissolve()
 
+    @torch.compiler.disable
     def _before_step(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
         self._depth += 1
         if self._depth > 1:  # a subclass's call of super().step()
@@ -179,7 +200,7 @@ class ShardedUpdate:
         with torch.enable_grad():
             loss = closure() if closure else None
         self._narrow(optimizer)
-        return (args[:1], {**kwargs, "closure": lambda: loss}) if closure else None
+        return (args[:1], {**kwargs, "closure": _once(loss, optimizer)}) if closure else None
 
     @torch.no_grad()
     def _narrow(self, optimizer: Optimizer) -> None:
@@ -221,6 +242,7 @@ class ShardedUpdate:
             self._stand_ins.put(param, nothing if piece is None else piece)
         return shard
 
+    @torch.compiler.disable
     @torch.no_grad()
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         self._depth -= 1
