@@ -25,8 +25,9 @@ _SAVING = "state_dict", "on_save_checkpoint"
 class Holders:
     """A callback with ``holds_shards`` looks after its own state, and after the weights while it ``is_swapped``."""
 
-    def __init__(self, context: RunContext) -> None:
-        self._context, self._trainer = context, context.trainer
+    def __init__(self, context: RunContext, ours: list[dict[str, Any]]) -> None:
+        """``ours`` are the attributes of engines that note things during a step."""
+        self._context, self._trainer, self._ours = context, context.trainer, ours
         self._notes = Notes(_is_closed, lightning_attributes(), context.module)
         self.look_again()
 
@@ -48,7 +49,7 @@ class Holders:
                 is_own = not type(layer).__module__.startswith("torch.")
                 is_root = (saves_more and is_own) or _overrides(layer, nn.Module, "get_extra_state")
             self._roots += with_unsaved_buffers(layer) if is_root else []
-        self._tables: list[dict] = [names.callback_metrics(trainer)]
+        self._tables: list[dict] = [names.callback_metrics(trainer), *self._ours]
         for config in trainer.lr_scheduler_configs:
             self._add_settings(vars(config.scheduler), type(config.scheduler).__module__.startswith("torch."))
         for optimizer in trainer.optimizers:

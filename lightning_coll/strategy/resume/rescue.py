@@ -39,6 +39,7 @@ from lightning_coll.strategy.parallel.adapter import ParallelAdapter
 from lightning_coll.strategy.patches import Patches
 from lightning_coll.strategy.preemption.adapter import PreemptionAdapter
 from lightning_coll.strategy.resume.adapter import ResumeAdapter
+from lightning_coll.strategy.resume.holders import Holders
 from lightning_coll.strategy.resume.safe_points import Point, SafePoints, State
 from lightning_coll.strategy.watchdog.loops import before_launcher_kills
 from lightning_coll.strategy.watchdog.recovery import Recovery
@@ -80,7 +81,9 @@ class Rescue(Adapter):
     def after_setup(self) -> None:
         self._saver: Any = self._preemption.saver() if self.trainer.state.fn == TrainerFn.FITTING else None
         if getattr(self._saver, "rescue_timeout_s", None):
-            self._points = SafePoints(self.context, self._resume, self._arm)
+            local_sgd = self._parallel.core.local_sgd
+            holders = Holders(self.context, [vars(local_sgd)] if local_sgd else [])
+            self._points = SafePoints(self.context, self._resume, holders, self._arm)
 
     def _arm(self) -> None:
         if self.context.world_size > 1:
@@ -182,6 +185,8 @@ class Rescue(Adapter):
             problem = "has an update or a hook on its device that was waiting for the lost rank"
         elif self.options.compression == "powersgd" and points.point.state is None and points.point.buffers:
             problem = "may have changed PowerSGD's error in the failed step"
+        elif self.options.outer_delay:
+            problem = "may have lost the average that outer_delay keeps on its way"
         else:
             try:
                 return self._in_time(partial(self._go_back, points, shards, undo))

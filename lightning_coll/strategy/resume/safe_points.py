@@ -71,12 +71,14 @@ class Point:
 
 
 class SafePoints:
-    def __init__(self, context: RunContext, resume: ResumeAdapter, on_first: Callable[[], None]) -> None:
+    def __init__(
+        self, context: RunContext, resume: ResumeAdapter, holders: Holders, on_first: Callable[[], None]
+    ) -> None:
         """``on_first`` is called on all ranks as the first window opens."""
         self._context, self._trainer, self._resume, self._on_first = context, context.trainer, resume, on_first
         self._position, self._snapshot, self._hooks = resume.position, resume.snapshot, resume.hooks
         self._callbacks = context.trainer.callbacks  # type: ignore[attr-defined]
-        self.holders, self.stand_ins, self.first_rank_only = Holders(context), StandIns(), FirstRankOnly()
+        self.holders, self.stand_ins, self.first_rank_only = holders, StandIns(), FirstRankOnly()
         self.point: Point | None = None
         self.updates = self._passed = self._windows = 0
         self.owed: list[str] = []
