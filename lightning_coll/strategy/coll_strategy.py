@@ -169,7 +169,7 @@ class CollStrategy(DDPBase):
         self.watchdog = WatchdogAdapter(context, self.recovery, self.process.run_folder, self.hydra_jobs.runs_a_sweep)
         self.data = DataAdapter(context, self.parallel)
         self.evaluation = Evaluation(context)
-        self.metrics = MetricsAdapter(context, self.evaluation, self.data.is_stand_in)
+        self.metrics = MetricsAdapter(context, self.evaluation, self.data.is_stand_in, self.data.real_ranks)
         preemption = PreemptionAdapter(context, self.checkpoints.flush)
         resume = ResumeAdapter(context, self.data, self.parallel)
         context.is_failing = self.recovery.is_failing
