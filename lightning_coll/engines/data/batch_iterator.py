@@ -227,7 +227,8 @@ class EpochBatchIterator:
             lending = Lending(self._own, self._control, plan.rank, self._when_dry.has_stand_ins)
             batches, real = lending.fill(batches, number, may_read_ahead)
             if batches is None:
-                return self._report_rest(len(real))
+                self._report_rest(len(real))
+                return None
             if len(real) < plan.world:
                 self._is_spent, self.total = True, number * plan.world + len(real)
         if len(real) < plan.world:
