@@ -146,14 +146,14 @@ class Smooth(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.3, momentum=0.9)
 
 
-def plain_loop(*epochs):
+def plain_loop(*epochs, is_uneven=False):
     model = Smooth()
     optimizer = model.configure_optimizers()
     for batches in epochs:
         for start in range(0, len(batches), M):
             optimizer.zero_grad()
-            for batch in batches[start : start + M]:
-                (model.training_step(batch.clone()) / M).backward()
+            for batch in (step := batches[start : start + M]):
+                (model.training_step(batch.clone()) / (len(step) if is_uneven else M)).backward()
             optimizer.step()
     return model.weight.detach()
 
@@ -207,7 +207,7 @@ def test_without_invariance_the_maths_is_that_of_one_process_and_no_batch_is_los
     def run():
         for name, (loader, batches) in DATA.items():
             options = {"use_distributed_sampler": name != "uneven lists", "grad_sync": grad_sync}
-            expected, saver = plain_loop(batches, batches), SaveAt(name)
+            expected, saver = plain_loop(batches, batches, is_uneven="uneven" in name), SaveAt(name)
             close = partial(torch.testing.assert_close, expected=expected, rtol=0, atol=1e-12, msg=name)
             close(weight_after(loader, callbacks=[saver] * (grad_sync == "reduce_scatter"), **options))
             for path in list(saver.saved)[1:6:2]:
