@@ -38,7 +38,7 @@ class Store:
         return digest
 
     def load(self, digest: str) -> Tensor:
-        return torch.load(self._folder / digest, weights_only=False)
+        return torch.load(self._folder / digest, weights_only=False, mmap=True)
 
     def pack(self, batch: Any) -> bytes:
         def file_away(value: Any) -> Any:
@@ -65,11 +65,13 @@ def sketch(tensor: Tensor) -> np.ndarray:
         return values.double().numpy().copy()
     total, generator = torch.zeros(_SKETCH, dtype=torch.float64), torch.Generator().manual_seed(0)
     for block in values.split(_BLOCK):
-        signed = torch.nn.functional.pad(block.double() * _signs()[: len(block)], (0, -len(block) % _SKETCH))
-        total += signed.view(-1, _SKETCH).sum(0) * (torch.randint(2, (_SKETCH,), generator=generator) * 2 - 1)
+        signed = torch.nn.functional.pad(block * _signs()[: len(block)], (0, -len(block) % _SKETCH))
+        total += signed.view(-1, _SKETCH).sum(0, dtype=torch.float64) * (
+            torch.randint(2, (_SKETCH,), generator=generator) * 2 - 1
+        )
     return total.numpy()
 
 
 @cache
 def _signs() -> Tensor:
-    return (torch.randint(2, (_BLOCK,), generator=torch.Generator().manual_seed(1)) * 2 - 1).double()
+    return (torch.randint(2, (_BLOCK,), generator=torch.Generator().manual_seed(1)) * 2 - 1).float()
