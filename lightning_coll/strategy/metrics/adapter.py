@@ -7,7 +7,6 @@ does not matter which rank logs which key, or in what order.
 import math
 import sys
 from collections.abc import Callable, Sequence
-from types import NoneType
 from typing import Any
 
 import torch
@@ -55,7 +54,7 @@ class MetricsAdapter(Adapter):
         context: RunContext,
         evaluation: Evaluation,
         is_stand_in: Callable[[], bool],
-        real_ranks: Callable[[], Sequence[int] | None] = NoneType,
+        real_ranks: Callable[[], Sequence[int] | None],
     ) -> None:
         super().__init__(context)
         self._evaluation, self._is_stand_in, self._real_ranks = evaluation, is_stand_in, real_ranks
