@@ -20,7 +20,7 @@ from lightning_coll.strategy.watchdog import recovery
 from tests.data.kit import Samples, assert_same, rank, world
 from tests.harness import launch, report, run_ranks
 from tests.resume.faults import Bug, Counting, Fault, Stateful, saved_step, train
-from tests.watchdog.drill import hurry, separate_hosts
+from tests.watchdog.drill import hurry, separate_hosts, side_by_side
 from tests.watchdog.test_launchers import ROOT, run_script
 
 SHARDED = {"strategy": {"grad_sync": "reduce_scatter"}}
@@ -63,13 +63,10 @@ def test_rank_zero_is_killed_and_its_store_with_it():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("hook", "step", "victim", "but"),
-    [
-        ("on_train_batch_end", 2, 1, ["means"]),
-        ("on_validation_batch_end", 3, 0, ["means"]),
-        ("on_train_epoch_start", 3, 1, []),
-    ],
+@side_by_side(
+    ("on_train_batch_end", 2, 1, ["means"]),
+    ("on_validation_batch_end", 3, 0, ["means"]),
+    ("on_train_epoch_start", 3, 1, []),
 )
 def test_a_kill_between_steps(hook, step, victim, but):
     fail(kill(hook, step, victim), before=separate_hosts)
@@ -116,6 +113,18 @@ class Summing(Stateful):
         checkpoint["seen"] = self.all_gather(torch.tensor(self.seen)).sum()
 
 
+@pytest.mark.slow
+@side_by_side((0, Stateful), (1, Stateful), (1, Summing))
+def test_sharded_ranks_of_which_one_still_owes_hooks(victim, model):
+    options = {"model": model, "callbacks": lambda: [ShardedEMA(decay=0.5)], **SHARDED}
+    console = fail(bug("on_train_batch_end", 2, victim), first=True, **options)
+    if model is Summing:
+        assert "a hook of the save calls a collective" in console
+        assert saved_step() is None
+    else:
+        assert_exact(2, **options)
+
+
 class OnRankZero(Counting):
     def count(self, hook):
         if rank() == 0:
@@ -123,14 +132,11 @@ class OnRankZero(Counting):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        ({"model": partial(Stateful, own_noise=True)}, "values/module/noise/state differs by rank"),
-        ({"model": Summing}, "a hook of the save calls a collective"),
-        ({"callbacks": lambda: [EarlyStopping("loss_epoch", check_on_train_epoch_end=True)]}, "depends on 'loss'"),
-        ({"callbacks": lambda: [OnRankZero()]}, "only rank 0 keeps OnRankZero/calls"),
-    ],
+@side_by_side(
+    ({"model": partial(Stateful, own_noise=True)}, "values/module/noise/state differs by rank"),
+    ({"model": Summing}, "a hook of the save calls a collective"),
+    ({"callbacks": lambda: [EarlyStopping("loss_epoch", check_on_train_epoch_end=True)]}, "depends on 'loss'"),
+    ({"callbacks": lambda: [OnRankZero()]}, "only rank 0 keeps OnRankZero/calls"),
 )
 def test_what_died_with_the_rank_is_not_made_up(options, cause):
     assert cause in fail(kill("on_before_backward", 2, 0), **options)
@@ -144,7 +150,7 @@ def stuck_device(done):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("done", [True, False])
+@side_by_side([True], [False])
 def test_only_an_update_that_the_device_had_finished_before_the_abort_counts(done):
     console = fail(kill("on_before_backward", 2, 1), backend="strict", before=partial(stuck_device, done))
     assert saved_step() == (2 if done else None)

@@ -92,7 +92,10 @@ def side_by_side(*cases):
             print("case", cases[int(index)])
             check(*cases[int(index)])
 
-        return lambda: run_ranks(run_case, len(cases)) and None
+        def test():  # a mark would take a lambda for its argument
+            run_ranks(run_case, len(cases))
+
+        return test
 
     return decorate
 

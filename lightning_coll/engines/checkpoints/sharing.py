@@ -53,7 +53,7 @@ def choose_channel(world: Group, call: str, size: int) -> tuple[Communicator, Te
     That is the data channel, unless some rank has no room on its device, or has launched a collective that others have
     not, as inside backward or after an exception there. Then the slower control channel's group does it from the host.
     """
-    buffer, launched = None, _launched(world)
+    buffer, launched = None, count_launched(world)
     with suppress(torch.OutOfMemoryError):
         buffer = torch.empty(size, dtype=torch.uint8, device=buffer_device(world.comm))
     is_full, most, minus_least = world.control.all_max(call, [buffer is None, launched, -launched])
@@ -62,7 +62,7 @@ def choose_channel(world: Group, call: str, size: int) -> tuple[Communicator, Te
     return world.comm, buffer
 
 
-def _launched(world: Group) -> int:
+def count_launched(world: Group) -> int:
     """A count of the collectives on all data channels that span the world, since NCCL needs one order across them."""
     turns = calls.turns()
     spanning = {group.process_group for group in groups.every_group() if group.size == world.size}

@@ -35,6 +35,8 @@ class Offer:
     """The totals on which a scheduler or an early stop depends."""
     shards: str = ""
     """Which state is spread over the ranks, if any is."""
+    must_be_level: bool = False
+    """Whether hooks may change something of which a save takes every rank's part."""
     lacks: str = ""
     """State of a callback that only rank 0 keeps."""
     for_hooks: dict[str, Any] = field(default_factory=dict)
@@ -45,6 +47,8 @@ class Plan(NamedTuple):
     step: int
     together: bool
     """Whether all ranks save, with collectives that work. Otherwise the writer does it alone."""
+    is_level: bool
+    """Whether all ranks are at one moment."""
     short: list[int]
     """The ranks whose share of the epoch's totals is missing."""
 
@@ -67,7 +71,9 @@ def choose(offers: Mapping[int, Offer], size: int, stand_ins: StandIns) -> tuple
     if len(usable) == size and len(moments) == 1:
         return _plan(usable, 0, True, size, stand_ins)
     if shards:
-        if moments[0].updates != moments[-1].updates or moments[-1].passed < 0:
+        weights = {tuple(offer.weights) for offer in usable.values() if offer.weights is not None}
+        hooks_matter = any(offer.must_be_level for offer in usable.values())
+        if moments[0].updates != moments[-1].updates or len(weights) > 1 or hooks_matter:
             raise Refusal(f"the ranks stopped at different points of a step, and each holds a shard of {shards}")
         return _plan(usable, 0, True, size, stand_ins)
     refusals = []
@@ -97,7 +103,7 @@ def _plan(
     short = [rank for rank in short if rank not in known]
     if short and chosen.steering:
         raise Refusal(f"training depends on {chosen.steering[0]!r}, of which the share of {name_ranks(short)} is lost")
-    return Plan(writer, chosen.step, together, short), ranks
+    return Plan(writer, chosen.step, together, len(known) == size, short), ranks
 
 
 def _check_replicas(offers: Mapping[int, Offer]) -> None:

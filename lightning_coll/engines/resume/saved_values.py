@@ -26,8 +26,9 @@ def global_generators() -> Slots:
 
 def are_freshly_seeded() -> bool:
     """Whether nothing has been drawn from the global generators since they were seeded."""
-    _, key, place, *_ = np.random.get_state()  # type: ignore[misc]
-    by_number = np.random.RandomState(key[0]).get_state()[1]  # type: ignore[index]
+    state: Any = np.random.get_state()
+    key, place = state[1:3]
+    by_number = np.random.RandomState(key[0]).get_state(legacy=False)["state"]["key"]
     words = random.getstate()[1]
     # A Mersenne Twister that was seeded with an array starts with this word, and stands at its end.
     if not (place == words[-1] == len(key) and words[0] == 2**31 and (key[0] == 2**31 or (key == by_number).all())):

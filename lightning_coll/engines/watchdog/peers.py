@@ -51,7 +51,8 @@ class PeerGroup:
         self.missed: set[tuple[int, str]] = set()
         """The runs and occasions on which they could not be brought together again."""
         self.on_end: Callable[[], object] | None = None
-        """Called on the watchdog's thread when the job ends, before any rank aborts; and before this one does."""
+        """Called on the watchdog's thread when the job ends, before any rank aborts its collectives."""
+        self.before_abort: Callable[[], object] | None = None
         self.aborted = False
         self._aborting = threading.Lock()
         self.lost: set[int] = set()
@@ -80,8 +81,8 @@ class PeerGroup:
         """End this rank's collectives. Its groups are of no further use."""
         with self._aborting:
             if not self.aborted:  # else it would hit those that were opened for a rescue
-                if on_end := self.on_end:
-                    on_end()
+                if before_abort := self.before_abort:
+                    before_abort()
                 self.aborted = self.out_of_sync = True
                 abort_groups(TIMING.settle_s)
 

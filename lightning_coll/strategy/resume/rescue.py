@@ -6,15 +6,12 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_only
 from typing_extensions import override
 
-from lightning_coll.comm import abort
 from lightning_coll.comm.groups import groups
 from lightning_coll.engines.checkpoints.format import STATE_KEY
 from lightning_coll.engines.checkpoints.sharing import describe
@@ -34,13 +31,14 @@ from lightning_coll.process.logs import get_logger
 from lightning_coll.strategy.adapter import Adapter
 from lightning_coll.strategy.checkpoints.adapter import CheckpointAdapter
 from lightning_coll.strategy.context import RunContext
-from lightning_coll.strategy.loop_events import LoopEvents, Order
 from lightning_coll.strategy.parallel.adapter import ParallelAdapter
 from lightning_coll.strategy.patches import Patches
 from lightning_coll.strategy.preemption.adapter import PreemptionAdapter
+from lightning_coll.strategy.resume import rescue_world
 from lightning_coll.strategy.resume.adapter import ResumeAdapter
 from lightning_coll.strategy.resume.holders import Holders
 from lightning_coll.strategy.resume.safe_points import Point, SafePoints, State
+from lightning_coll.strategy.resume.user_hooks import BATCH_END
 from lightning_coll.strategy.watchdog.loops import before_launcher_kills
 from lightning_coll.strategy.watchdog.recovery import Recovery
 
@@ -109,7 +107,7 @@ class Rescue(Adapter):
 
     def on_stuck_device(self) -> None:
         """Before the abort, after which the kernels that were waiting run on whatever they find."""
-        if (points := self._points) is not None:
+        if (points := self._points) is not None and not self._sound:
             point = points.point
             self._sound = [point if points.is_on_device() and points.point is point else None]
 
@@ -202,7 +200,8 @@ class Rescue(Adapter):
         trainer, is_alike = self.trainer, self.options.grad_sync != "local_sgd" and not points.holders.is_swapped
         monitors = {config.monitor for config in trainer.lr_scheduler_configs}
         monitors |= {stopper.monitor for stopper in trainer.early_stopping_callbacks}
-        logged = [total["arguments"]["name"] for total in state.totals.values() if "arguments" in total]
+        arguments = [total["arguments"] for total in state.totals.values() if "arguments" in total]
+        logged, hooks = [one["name"] for one in arguments], {one["fx"] for one in arguments}
         return Offer(
             moment=points.moment,
             step=trainer.global_step,
@@ -212,6 +211,7 @@ class Rescue(Adapter):
             totals=pack(state.totals) if state.totals else None,
             steering=[name for name in logged if monitors & {name, f"{name}_epoch"}],
             shards=shards,
+            must_be_level=self.options.grad_sync == "local_sgd" or self._has_own_buffers() or BATCH_END in hooks,
             lacks=name_of(points.first_rank_only.found or ()),
             for_hooks=to_host(for_hooks),
         ), state
@@ -226,9 +226,12 @@ class Rescue(Adapter):
             "the moving average": any(getattr(callback, "holds_shards", False) for callback in callbacks),
             "PowerSGD's error": options.compression == "powersgd",
             "local SGD's replicas": options.grad_sync == "local_sgd",
-            "the buffers": options.for_core().has_own_buffers and any(True for _ in self.context.module.buffers()),
+            "the buffers": self._has_own_buffers(),
         }
         return " and ".join(kind for kind, is_held in kinds.items() if is_held and self.context.world_size > 1)
+
+    def _has_own_buffers(self) -> bool:
+        return self.options.for_core().has_own_buffers and any(True for _ in self.context.module.buffers())
 
     def _decide(self, offers: dict[int, Offer]) -> tuple[Plan, list[Row]] | None:
         assert self._points is not None
@@ -255,9 +258,7 @@ class Rescue(Adapter):
             with ExitStack() as inner:
                 inner.callback(patches.undo)
                 patches.set(self._resume, "rescued", self._resume.joined(state.shared, *self._tables(rows, plan)))
-                # Reading logged values would reduce those of the failed step.
-                LoopEvents(self.trainer, patches).read_logged_values.around(Order.CALLBACKS, _nothing_new)
-                self._act_together(inner) if plan.together else self._act_as_rank_zero(patches)
+                self._choose_world(plan, patches, inner)
                 path = self._in_time(partial(self._saver.save_rescue, self.trainer), is_writer)
         except Exception as error:
             if is_writer or not isinstance(error, RuntimeError | TimeoutError):  # else it follows from another's
@@ -278,22 +279,16 @@ class Rescue(Adapter):
         totals = table([totals or pack({}) for totals, _, _ in rows])
         return {"totals": totals, "held": table(held), "short": plan.short}, items
 
-    def _act_together(self, undo: ExitStack) -> None:
-        self._recovery.acts_alone = False
-        undo.callback(setattr, self._recovery, "acts_alone", True)
+    def _choose_world(self, plan: Plan, patches: Patches, undo: ExitStack) -> None:
+        trainer = self.trainer
+        rescue_world.leave_logged_values(trainer, patches)
+        if not plan.together:
+            return rescue_world.act_as_rank_zero(trainer, patches)
+        patches.set(self._recovery, "acts_alone", False)
         if self.context.world_size > 1:
-            spare = self._in_time(groups.open_spare)
-            undo.callback(abort.run_at_once, [partial(dist.destroy_process_group, spare)], TIMING.parting_s)
-            undo.push(lambda failed, *_: abort.close_sockets(TIMING.parting_s, [spare] if failed else []))
-            undo.enter_context(groups.replaced_by(spare))
-
-    def _act_as_rank_zero(self, patches: Patches) -> None:
-        """Hooks and plugins write their part only there. One that needs the other ranks' values cannot have them."""
-        strategy = self.trainer.strategy
-        patches.set(strategy.cluster_environment, "global_rank", lambda: 0)  # type: ignore[attr-defined]
-        patches.set(rank_zero_only, "rank", 0)
-        for owner, name in ((strategy, "reduce"), (strategy, "all_gather"), (groups, "repair")):
-            patches.set(owner, name, _refuse_collective)
+            rescue_world.use_spare_world(self._in_time(groups.open_spare), undo)
+        if not plan.is_level:
+            rescue_world.keep_hooks_apart([*self._resume.hooks.owners.values(), trainer.datamodule], patches)  # type: ignore[attr-defined]
 
     def _write(self, save: Callable[..., None], checkpoint: dict[str, Any], *args: Any) -> None:
         """Around every save that is left of this run."""
@@ -358,11 +353,3 @@ def _wait_for_rescue(began: threading.Event, ended: threading.Event, limit_s: fl
 def _leave(meeting: Meeting) -> None:
     with suppress(CollError):
         meeting.leave()
-
-
-def _nothing_new(*_: Any) -> dict[str, dict]:
-    return {"callback": {}, "log": {}, "pbar": {}}
-
-
-def _refuse_collective(*_: Any, **__: Any) -> NoReturn:
-    raise Refusal("a hook of the save calls a collective, which needs the rank that is missing")

@@ -112,7 +112,7 @@ class Recovery(Adapter):
     def after_teardown(self) -> None:
         self._wait_for_weights = None
         if (peers := current_peers()) and peers.on_end == self._check_weights:
-            peers.on_end = None
+            peers.on_end = peers.before_abort = None
         if self.context.in_exception_hooks:
             self.context.in_exception_hooks, self._caught = False, True
             rendezvous.regroup_on_next_collective()
@@ -127,14 +127,17 @@ class Recovery(Adapter):
     def after_setup(self) -> None:
         if peers := current_peers():
             self._wait_for_weights = _device_wait(self.context.device, self.options.overlap_param_gather)
-            peers.on_end = self._check_weights
+            peers.on_end, peers.before_abort = self._check_weights, self._before_abort
 
     def _check_weights(self) -> None:
         """An aborted NCCL collective leaves any values, and the kernels queued behind it then run on those."""
-        if not self._spoiled and not _finishes(self._wait_for_weights, TIMING.parting_s / 2):
-            self._spoiled = True
-            if rescuer := self.rescuer:
-                rescuer.on_stuck_device()
+        self._spoiled |= not _finishes(self._wait_for_weights, TIMING.parting_s / 2)
+        if self._spoiled and (rescuer := self.rescuer):
+            rescuer.on_stuck_device()
+
+    def _before_abort(self) -> None:
+        if (rescuer := self.rescuer) and not _finishes(self._wait_for_weights, TIMING.parting_s / 2):
+            rescuer.on_stuck_device()
 
     def _save(self, save_checkpoint: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """A rescue is worth more than an error: if the others are elsewhere or gone, save what this rank has."""
