@@ -87,8 +87,9 @@ def test_when_all_ranks_raise_none_exits_before_rank_zero_has_written(options):
     def run():
         save = archive.save
         archive.save = lambda *args: time.sleep(3.5) or save(*args)
+        saver = RankZeroCheckpoint("saved", rescue_timeout_s=None, **options)  # a rescue would make them wait too
         with pytest.raises(ValueError, match="on all ranks"):
-            fit(fail, timing={"linger_s": 1.5, "settle_s": 0.1}, callbacks=[RankZeroCheckpoint("saved", **options)])
+            fit(fail, timing={"linger_s": 1.5, "settle_s": 0.1}, callbacks=[saver])
         return len(list(Path("saved").glob("*.ckpt")))
 
     ending = Ending(2, run)
