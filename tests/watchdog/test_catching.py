@@ -30,7 +30,7 @@ class Deep(Scripted):
     def __init__(self, fault=None):
         torch.manual_seed(0)
         super().__init__(fault)
-        self.layer = nn.Sequential(nn.Linear(4, 200), nn.Linear(200, 200), nn.Linear(200, 1))
+        self.layer = nn.Sequential(nn.Linear(4, 200), nn.Linear(200, 200), nn.Linear(200, 1, bias=False))
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), lr=self.lr)
