@@ -27,6 +27,8 @@ class Plan:
     world: int
     step: int | None = None
     """Micro-batches in a step, if the world size does not divide that. Some ranks then idle in its last round."""
+    may_idle: bool = False
+    """Whether an epoch has the batches of one process, so that its last round may leave ranks idle."""
     whole_steps: int | None = None
     """Micro-batches in a step, if the epoch is to be cut to whole steps."""
     alike: Alike = (False, False, False)
@@ -78,7 +80,7 @@ class SampleOrder:
         """How many micro-batches all ranks train."""
         if plan.whole_steps:
             return self._full // plan.whole_steps * plan.whole_steps
-        if plan.step:  # ranks can idle, so the epoch is that of one process
+        if plan.may_idle:
             return self.count
         return (self.count // plan.world if self._drop_last else -(-self.count // plan.world)) * plan.world
 
@@ -109,7 +111,7 @@ class SampleOrder:
     def deal(self, plan: Plan, done: int) -> Any:
         """This rank's batch of round ``done``. A short last round is split evenly, filled up from the start."""
         first = plan.index(done) - plan.rank
-        if self._batch_size is None or plan.step or first + plan.world <= self._full:
+        if self._batch_size is None or plan.may_idle or first + plan.world <= self._full:
             return self.batch(first + plan.rank)
         tail = self._samples(first * self._batch_size, len(self._items))
         size = -(-len(tail) // plan.world)

@@ -15,11 +15,10 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
-from lightning_coll.engines.data.batch_iterator import EpochBatchIterator
+from lightning_coll.engines.data.one_process_epoch import OneProcessEpoch
 from lightning_coll.engines.data.order import Plan
 from lightning_coll.engines.data.parcel import copy_of
 from lightning_coll.engines.data.rounds import FULL, NOBODY, Round, WhenDry
-from lightning_coll.engines.data.sharding import GlobalOrderSource
 
 
 class _MicroBatch(NamedTuple):
@@ -34,11 +33,11 @@ class StepRounds:
     """Cuts the rows of ``rows``, which hold one batch for each rank, into the rounds of the training loop.
 
     All ranks read a row together, and those whose batch belongs to a later round keep it until then.
-    ``limit`` is ``limit_train_batches``, and counts these rounds.
+    ``limit`` is ``limit_train_batches``: a count of these rounds, or a fraction of the micro-batches.
     """
 
-    def __init__(self, rows: EpochBatchIterator, mode: str, limit: float, when_dry: WhenDry) -> None:
-        self.rows, self._mode, self._limit = rows, mode, limit
+    def __init__(self, rows: OneProcessEpoch, limit: float, when_dry: WhenDry) -> None:
+        self.rows, self._limit = rows, limit
         self._has_gaps = when_dry is WhenDry.REPEAT  # any row may then hold stand-ins, on any rank
         self._ends_open_steps = when_dry.has_stand_ins
         self._may_reuse_memory = not all(_collates(source.loader) for source in rows.sources)
@@ -131,9 +130,6 @@ class StepRounds:
             if not self._has_gaps:
                 self._end = self._before_end(row * plan.world + len(real))
         own = _MicroBatch(plan.index(row), batches)
-        if self._mode == "max_size":  # a loader that has ended within this row
-            pairs = zip(self.rows.sources, batches, strict=True)
-            batches[:] = [None if isinstance(s, GlobalOrderSource) and own.number >= s.total() else b for s, b in pairs]
         if (own.number + plan.world) % self._step < 2 * plan.world:
             self._spares.append(own.copied())
         if own.number >= start and own.number not in self._holes:  # a resumed run reads its first row again
@@ -144,16 +140,11 @@ class StepRounds:
         if rows.length is None or rows.total is None:
             self.length = self._end = None
             return
-        ends = [rows.length * plan.world if self._has_gaps else rows.total, *([] if most is None else [most])]
-        dealt = [source.total() for source in rows.sources if isinstance(source, GlobalOrderSource)]
-        if self._mode == "min_size":
-            ends += dealt
-        elif len(dealt) == len(rows.sources):
-            ends.append(max(dealt))
-        length, unit = plan.rounds_for(min(ends)), plan.rounds_for(plan.whole_steps or 1)
-        limit = self._limit if isinstance(self._limit, int) else int(length // unit * self._limit) * unit
-        self.length = min(length, limit)
-        self._end = min(*ends, plan.first(self.length))
+        ends = rows.length * plan.world if self._has_gaps else rows.total, rows.dealt_end(), most
+        end, unit = min(each for each in ends if each is not None), plan.whole_steps or 1
+        limit = plan.first(self._limit) if isinstance(self._limit, int) else int(end // unit * self._limit) * unit
+        self._end = min(end, limit)
+        self.length = plan.rounds_for(self._end)
 
 
 def row_limit(plan: Plan, limit: float) -> float:

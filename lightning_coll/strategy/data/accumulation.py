@@ -11,6 +11,7 @@ from lightning_coll.engines.data.sharding import GlobalOrderSource, PreShardedSo
 from lightning_coll.engines.data.source import Source
 from lightning_coll.errors import ConfigError
 from lightning_coll.process.logs import get_logger
+from lightning_coll.strategy.context import RunContext
 from lightning_coll.strategy.data.training_loop import takes_iterator
 from lightning_coll.strategy.patches import Patches
 from lightning_coll.strategy.user_code import callbacks_of
@@ -47,6 +48,16 @@ def set_accumulation(trainer: Trainer, size: int) -> None:
             f"Trainer(accumulate_grad_batches={trainer.accumulate_grad_batches}). Remove the Trainer's argument."
         )
     trainer.accumulate_grad_batches = rounds
+
+
+def has_short_rounds(context: RunContext) -> bool:
+    """Whether an epoch's last round gets stand-ins, since repeated samples would make steps depend on the world size.
+
+    Under invariance it is always full. Local SGD depends on the world size anyway.
+    """
+    options = context.options
+    is_needed = options.micro_batches_per_step and not options.invariant and options.grad_sync != "local_sgd"
+    return bool(is_needed) and context.world_size > 1 and not takes_iterator(context.trainer)
 
 
 def describe_idling(size: int, world: int) -> str:

@@ -12,6 +12,7 @@ from typing_extensions import override
 
 from lightning_coll.engines.data.batch_iterator import EpochBatchIterator
 from lightning_coll.engines.data.choose_source import as_given, make_source, takes_our_sampler
+from lightning_coll.engines.data.one_process_epoch import OneProcessEpoch
 from lightning_coll.engines.data.rounds import FULL, Round
 from lightning_coll.engines.data.source import Source
 from lightning_coll.engines.data.step_rounds import StepRounds, row_limit
@@ -215,10 +216,12 @@ class DataAdapter(Adapter):
         mode, limit = names.loader_mode(loader), trainer.limit_train_batches
         plan, control = self.streams.plan, self.context.control
         rows, when_dry = row_limit(plan, limit), uneven_data.when_dry(self.context)
-        self.batches = loader.batches = EpochBatchIterator(sources, mode, rows, control, self._said, when_dry)
+        kind = OneProcessEpoch if plan.may_idle else EpochBatchIterator
+        self.batches = loader.batches = kind(sources, mode, rows, control, self._said, when_dry)
         self.batches.compares_places = uneven_data.may_lose_a_rank(self.context)
         if plan.step:
-            self._steps = StepRounds(self.batches, mode, limit, when_dry)
+            assert isinstance(self.batches, OneProcessEpoch)
+            self._steps = StepRounds(self.batches, limit, when_dry)
             self.batches.say(accumulation.describe_idling(plan.step, plan.world), warn=False)
         loader.rounds = self._steps or self.batches
 

@@ -33,6 +33,7 @@ from lightning_coll.process.logs import get_logger
 from lightning_coll.strategy import lightning_names as names
 from lightning_coll.strategy.adapter import Adapter
 from lightning_coll.strategy.context import RunContext
+from lightning_coll.strategy.data import accumulation
 from lightning_coll.strategy.loop_events import Order
 from lightning_coll.strategy.user_code import has_user_hook, is_user_code
 
@@ -84,6 +85,7 @@ class RandomStreams(Adapter):
         size, world = self.options.micro_batches_per_step, self.context.world_size
         step, whole_steps = size if size and size % world else None, size if self.options.invariant else None
         self.plan = replace(self.plan, rank=self.context.rank, world=world, step=step, whole_steps=whole_steps)
+        self.plan = replace(self.plan, may_idle=bool(step) or accumulation.has_short_rounds(self.context))
         self._hooks, self._watched, self._fitting = HookStreams(self._place), set(), False
 
     @override
