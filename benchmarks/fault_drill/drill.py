@@ -76,7 +76,8 @@ class Drill:
             outcome = Outcome(fault, max(finished - _newest(steps), 0), _excuse(fault, progress))
             self.outcomes.append(outcome)
             found["needless losses"] += bool(outcome.lost and not outcome.excuse)
-            found["wrong exits"] += finished < last_step and not _ended_properly(fault, progress, codes, logs)
+            came_too_late = fault.kind == "SIGTERM" and finished == last_step
+            found["wrong exits"] += not (came_too_late or _ended_properly(fault, progress, codes, logs))
             line += f", {fault.launch.mode}: {fault.kind} on rank {fault.rank} at {progress.place.decode()}"
             line += f"; {outcome.lost} lost"
         else:
