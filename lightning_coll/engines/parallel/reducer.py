@@ -57,8 +57,6 @@ class Reducer:
         """Buckets that have left in rounds that raised."""
         self._must_recover = False
         # The current round
-        self.is_watched = False
-        """A hook of the user's follows some accumulation, and may look at any gradient."""
         self._call = ""
         self._stream: torch.cuda.Stream | None = None
         self._order: list[Bucket] = []
@@ -223,8 +221,8 @@ class Reducer:
         self.grads.kept_local = hooked if may_keep else ()
         if loss is not None:
             self.others.begin_backward(loss, self.grads.holding_is_free(expected))
-        self.is_watched = bool(hooked) or any(self._node_hooks)
-        self._holds = self.is_watched and not isinstance(self.grads, ShardedGradBuffer)
+        is_watched = bool(hooked) or any(self._node_hooks)  # a hook may look at any gradient
+        self._holds = is_watched and not isinstance(self.grads, ShardedGradBuffer)
         self._packs_ahead = not (self._holds or any(self.module_hooks))
         device = next((bucket.device for bucket in expected if bucket.device.type == "cuda"), None)
         self._stream = None if device is None else torch.cuda.current_stream(device)
