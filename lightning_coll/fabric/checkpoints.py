@@ -1,6 +1,5 @@
 """``fabric.save`` and ``fabric.load``. The files are those of Fabric's ``ddp``, plus one key beside an optimizer."""
 
-import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,7 +15,6 @@ from lightning_coll.engines.checkpoints import sharing, storage
 from lightning_coll.engines.checkpoints.format import FORMAT_VERSION, STATE_KEY
 from lightning_coll.engines.checkpoints.snapshot import Snapshots, pack
 from lightning_coll.engines.parallel.free_loop import FreeLoop
-from lightning_coll.engines.parallel.masters import Masters
 from lightning_coll.engines.parallel.sharded_state import sharded_guards
 from lightning_coll.fabric import lightning_names as names
 from lightning_coll.fabric.common.checkpoint_plugin import CheckpointPlugin, write_errors
@@ -39,7 +37,7 @@ def save(
                 guard.whole()
     checkpoint = ddp.state_dicts(state, filters or {}) | ours
     if loop is not None and loop.core is not None and loop.core.masters:
-        _put_masters_in(checkpoint, loop.core.masters)
+        loop.core.masters.put_in(checkpoint)
 
     def write() -> None:
         if not plugin.is_stock():
@@ -49,19 +47,6 @@ def save(
         plugin.save(snapshot, storage.absolute(str(path)), storage_options)
 
     sharing.on_rank_zero(_control(), ddp.is_global_zero, "fabric.save", write)
-
-
-def _put_masters_in(checkpoint: dict[str, Any], masters: Masters) -> None:
-    """Wherever it has a model's state dict, which user code may have taken itself. Collective."""
-    gathered = masters.gather()
-    if groups.world.rank != 0:
-        return
-    for key, value in checkpoint.items():
-        if isinstance(value, dict) and masters.has_weights_in(value):
-            checkpoint[key] = copy.copy(value)
-            masters.widen(checkpoint[key], gathered)
-    if masters.has_weights_in(checkpoint):
-        masters.widen(checkpoint, gathered)
 
 
 def load(

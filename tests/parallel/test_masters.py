@@ -103,26 +103,65 @@ def test_every_mode_trains_as_the_twins_do(backend, tmp_path):
     run_ranks(check, 3, backend=backend)
 
 
-def test_large_gradients_that_skip_the_cast_are_still_added_in_float32(tmp_path, monkeypatch):
+class Shares(Net):
+    """Uses one more weight twice, which no list of parameters shows."""
+
+    def __init__(self):
+        super().__init__(momentum)
+        self.float()
+
+    def loss(self, batch):
+        return super().loss(batch) + self.first(batch[1].to(self.dtype)).square().mean()
+
+
+def test_large_gradients_skip_the_cast_only_where_nobody_can_tell(tmp_path, monkeypatch):
     monkeypatch.setattr(master_update, "_LARGE", 300)
     monkeypatch.setattr(buckets, "_SMALL_TENSOR", 1)
 
-    def untied():  # autograd would add a tied weight's parts in bf16
-        module = net()
-        module.twin.weight = nn.Parameter(module.middle.weight.detach().clone())
-        return module
-
     def check():
-        twins, seen = Twins(untied()).train(3, 3, accumulate=3), set()
+        twins, packed, seen, pack = Twins(Shares()).train(3, 3, accumulate=3), set(), set(), buckets.Bucket.pack
+
+        def note_and_pack(bucket, *args):
+            packed.update(param.grad.dtype for param in bucket.params if param.grad is not None)
+            return pack(bucket, *args)
+
+        buckets.Bucket.pack = note_and_pack
         for name in ("reduce_scatter", "local gradients"):
-            module = untied()
-            module.last.weight.register_hook(lambda gradient: seen.add(gradient.dtype))
-            module.first.weight.register_post_accumulate_grad_hook(lambda _: None)  # which keeps it on this rank
-            trainer = train(module, MODES[name], 3, accumulate_grad_batches=3)
-            assert_follows(trainer, twins, tmp_path / "a.ckpt", name)
-        assert torch.bfloat16 in seen
+            plain, hooked, kept = Shares(), Shares(), Shares()
+            hooked.last.weight.register_hook(lambda gradient: seen.add(gradient.dtype))
+            kept.last.weight.register_post_accumulate_grad_hook(lambda param: seen.add(param.grad.dtype))
+            for module in (plain, hooked, kept):
+                trainer = train(module, MODES[name], 3, accumulate_grad_batches=3)
+                assert_follows(trainer, twins, tmp_path / "a.ckpt", name)
+        assert (packed, seen) == ({torch.bfloat16, torch.float32}, {torch.float32})
 
     run_ranks(check, 3)
+
+
+class Assigns(Net):
+    def on_before_optimizer_step(self, _):
+        self.unused.weight.grad = torch.ones_like(self.unused.weight)
+        self.last.weight.grad = self.last.weight.detach().sign()
+
+
+@pytest.mark.parametrize("kind", [momentum, torch.optim.Adafactor])
+def test_a_bf16_gradient_may_be_assigned(kind, tmp_path):
+    def check():
+        twins = Twins(net(kind))
+        for step in range(2):
+            twins.backward(range(2 * step, 2 * step + 2), 2)
+            twins.masters.unused.weight.grad = torch.ones(9, 9)
+            twins.masters.last.weight.grad = twins.masters.last.weight.detach().sign()
+            twins.optimizer.step()
+            twins.round()
+        for name in ("all_reduce", "overlap"):
+            for reads in (True, False):
+                module = Assigns(kind).float()
+                module.reads_gradients = reads
+                assert_follows(train(module, MODES[name], 2), twins, tmp_path / "a.ckpt", name)
+        assert nn.Parameter.grad is torch.Tensor.grad
+
+    run_ranks(check, 2)
 
 
 class Own(torch.optim.Adam):
@@ -296,6 +335,36 @@ def test_a_second_fit_goes_on_from_the_masters_and_leaves_a_plain_module(tmp_pat
     run_ranks(check, 2)
 
 
+def test_a_load_between_fits_leaves_no_earlier_bits_and_counts_on_the_first_rank_only(tmp_path):
+    def check():
+        module, twins = net(), Twins(net()).train(2, 2)
+        train(module, SHARDED, 2)
+        if ranks.get_global_rank() == 1:
+            module.load_state_dict(weights(net(seed=1)))
+        for loads in (False, True):
+            if loads:
+                module.load_state_dict(weights(module))
+            twins = Twins(copy.deepcopy(twins.module).float()).train(2, 2)
+            assert_follows(train(module, SHARDED, 2), twins, tmp_path / "a.ckpt")
+
+    run_ranks(check, 2)
+
+
+class TakesItsOwnState(Net):
+    def on_save_checkpoint(self, checkpoint):
+        if self.global_rank == 0:
+            checkpoint["state_dict"] = self.state_dict()
+
+
+def test_a_state_dict_that_a_hook_has_taken_gets_the_masters_too(tmp_path):
+    def check():
+        twins = Twins(net()).train(2, 2)
+        for mode in ({}, SHARDED):
+            assert_follows(train(TakesItsOwnState(momentum).float(), mode, 2), twins, tmp_path / "a.ckpt")
+
+    run_ranks(check, 2)
+
+
 @pytest.mark.slow
 def test_a_resume_is_exact_and_stock_lightning_opens_the_file(backend, tmp_path):
     path = tmp_path / "a.ckpt"
@@ -437,6 +506,9 @@ def test_a_step_that_raises_leaves_the_bf16_weights():
             with pytest.raises(KeyError):
                 train(module, mode | {"elementwise_optimizers": [Raises]})
             assert_close(weights(module), weights(net().bfloat16()), 0)
+            module.zero_grad()
+            module.float().loss(batch(0)).backward()
+            assert module.last.bias.grad.dtype == torch.float32
 
     run_ranks(check, 1)
 

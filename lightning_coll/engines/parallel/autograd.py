@@ -46,6 +46,20 @@ def leaves_of(loss: Tensor | None) -> list[Tensor] | None:
     return leaves
 
 
+def fed_once(params: Sequence[Tensor], loss: Tensor) -> list[Tensor]:
+    """Those whose gradient reaches them over a single edge of ``loss``'s graph, as far as that is known."""
+    trainable = [param for param in params if param.requires_grad]
+    nodes = accumulators(trainable)
+    edges = dict.fromkeys(nodes, 0)
+    for node in nodes_of(loss):
+        if type(node).__name__ == "CheckpointFunctionBackward":
+            return []
+        for child, _ in node.next_functions:
+            if child in edges:
+                edges[child] += 1
+    return [param for param, node in zip(trainable, nodes, strict=True) if edges[node] == 1]
+
+
 def hooks_after(node: Any) -> Any:
     """The live table of ``node.register_hook``. torch shows it only to those who register one."""
     with node.register_hook(lambda *_: None) as handle:

@@ -123,7 +123,7 @@ class BucketedSync(GradSync):
         else:
             self.reducer.use_buffer(FullGradBuffer(self._comm_hook))
 
-    def close(self, keep_last: bool) -> None:
+    def close(self, keep_last: bool, keep_graphs: bool) -> None:
         self._hooks.close()
         if self.invariance:
             self.invariance.statistics.stop()
@@ -133,7 +133,7 @@ class BucketedSync(GradSync):
         if self.master_update:
             scripted = [layer for layer in self._module.modules() if isinstance(layer, SCRIPT_MODULE)]
             in_python = self.reducer.names.keys() - {param for layer in scripted for param in layer.parameters()}
-            self.master_update.close(renewable=in_python if keep_last else ())
+            self.master_update.close(renewable=() if keep_graphs else in_python)
         self._comm_hook.close()
 
     def _say(self, message: str, level: int = logging.INFO, speaker: int = 0) -> None:
@@ -217,7 +217,7 @@ class BucketedSync(GradSync):
             else:
                 start()
                 if self.master_update and isinstance(reducer.grads, ShardedGradBuffer):
-                    run = self.master_update.without_casts(reducer.grads, reducer.buckets)(run)
+                    run = self.master_update.without_casts(loss, reducer.grads, reducer.buckets)(run)
                 run()
                 self._finish(kind)
         except BaseException as error:

@@ -155,8 +155,11 @@ class DataParallel(ParallelState):
         self._share_buffers()
         self._has_ended = True
 
-    def close(self) -> None:
-        """Leave a plain module. It starts no collective, and may follow a failure at any point."""
+    def close(self, keep_graphs: bool = False) -> None:
+        """Leave a plain module. It starts no collective, and may follow a failure at any point.
+
+        With ``keep_graphs``, a backward pass may still follow an earlier forward pass.
+        """
         bucketed, has_ended = self.bucketed, self._has_ended
         self._last_order |= self.sync.state_dict()
         self.sync, self._has_ended = self._outside_training(), False
@@ -164,7 +167,7 @@ class DataParallel(ParallelState):
         self.vetoes.clear()
         if bucketed:
             self._last_names = bucketed.reducer.names
-            bucketed.close(keep_last=has_ended and not self.loop.is_failing())
+            bucketed.close(keep_last=has_ended and not self.loop.is_failing(), keep_graphs=keep_graphs)
             if masters := self.masters:
                 masters.move_to_host()
         if self.local_sgd:

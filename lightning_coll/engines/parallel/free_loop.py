@@ -161,7 +161,7 @@ class FreeLoop:
         if self.core is not None:
             self.make_gradients_whole()
             self.core.finish_weights()
-            self.core.close()
+            self.core.close(keep_graphs=True)
             self.core = None
 
     def make_gradients_whole(self) -> None:

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakSet
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_coll.engines.parallel.autograd import fed_once
 from lightning_coll.engines.parallel.buckets import Buckets
 from lightning_coll.engines.parallel.masters import Masters, needs_master
 from lightning_coll.engines.parallel.replicas import parameters_of
@@ -22,6 +24,10 @@ from lightning_coll.ranks import get_global_rank
 # graph holds. Assigning another dtype to .data would drop the parameter's accumulator, with its hooks and its stream.
 _swap = torch._C._swap_tensor_impl
 _LARGE = 2**21
+_GRAD: Any = Tensor.grad
+_set_grad = _GRAD.__set__
+
+_running: "WeakSet[MasterUpdate]" = WeakSet()
 
 
 class StandIns:
@@ -56,6 +62,8 @@ class MasterUpdate:
         self._stand_ins = StandIns()
         self._widens_state = True
         self._depth = 0
+        _running.add(self)
+        nn.Parameter.grad = property(_GRAD.__get__, _assign_grad, _GRAD.__delete__)  # type: ignore[assignment]
 
     # Parameters and optimizers
 
@@ -68,9 +76,13 @@ class MasterUpdate:
                 self._large += [param] * (param.numel() >= _LARGE)
 
     @contextmanager
-    def without_casts(self, grads: ShardedGradBuffer, buckets: Buckets) -> Iterator[None]:
-        """Encloses a pass whose gradients are sent. Packing widens them, so a large one need not exist twice before."""
-        params = [param for param in self._large if param in buckets.places]
+    def without_casts(self, loss: Tensor, grads: ShardedGradBuffer, buckets: Buckets) -> Iterator[None]:
+        """Encloses a pass whose gradients are sent. Packing widens them, so a large one need not exist twice before.
+
+        One that comes in several parts, as a tied weight's does, or that a hook sees, is still cast.
+        """
+        params = [param for param in self._large if param in buckets.places and not _has_user_hooks(param)]
+        params = fed_once(params, loss) if params else []
         for param in params:
             param.grad_dtype = None
         try:
@@ -124,6 +136,9 @@ class MasterUpdate:
         self._attached.clear()
         self._large.clear()
         self._step_hooks.clear()
+        _running.discard(self)
+        if not _running and "grad" in vars(nn.Parameter):
+            del nn.Parameter.grad
         while self._widened:
             param = self._widened.pop()
             _set_grad_dtype(param, param.dtype)
@@ -201,6 +216,20 @@ def _as_float32(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_as_float32, value))
     return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+def _has_user_hooks(param: Tensor) -> bool:
+    return bool(param._backward_hooks) or len(param._post_accumulate_grad_hooks or ()) > 1  # one is the reducer's
+
+
+def _assign_grad(param: Tensor, gradient: Any) -> None:
+    """Code that was written for bf16 gradients assigns such, and torch takes only ``grad_dtype``."""
+    try:
+        _set_grad(param, gradient)
+    except RuntimeError:
+        if not (needs_master(param) and needs_master(gradient) and param.grad_dtype == torch.float32):
+            raise
+        _set_grad(param, gradient.float())
 
 
 def _set_grad_dtype(param: Tensor, dtype: torch.dtype) -> None:

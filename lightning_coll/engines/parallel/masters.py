@@ -4,6 +4,7 @@ A master counts only where it rounds to its weight. Elsewhere user code has chan
 is settled as late as possible, right before an update, so weights that are swapped out and back keep their low bits.
 """
 
+import copy
 from collections.abc import Iterable, Mapping, MutableMapping
 from functools import cache, wraps
 from typing import Any
@@ -19,6 +20,7 @@ from lightning_coll.engines.parallel.buckets import Bucket
 from lightning_coll.engines.parallel.shardable import is_plain
 from lightning_coll.engines.parallel.sharded_state import fresh_tensor
 from lightning_coll.errors import ConfigError
+from lightning_coll.ranks import get_global_rank
 
 _CHUNK_ON_HOST, _CHUNK_ON_DEVICE = 2**17, 2**25  # to stay in the cache, and to bound the temporaries
 _WIDER = (torch.float32, torch.float64)
@@ -59,6 +61,8 @@ class Masters:
         """Those whose masters have had no update."""
         self._loaded: dict[Tensor, Tensor] = {}
         """Whole values from ``load_state_dict``. They wait beside the masters, since they may be swapped out again."""
+        self._overwritten: set[Tensor] = set()
+        """Those whose last load, since their last update, had only bf16 values."""
         self._names: dict[Tensor, str] = {}
 
     # Where values come from
@@ -88,14 +92,18 @@ class Masters:
         if param not in self._names or not needs_master(param):
             return
         self._loaded.pop(param, None)
+        self._overwritten.add(param)
         if not isinstance(value, Tensor) or value.dtype not in _WIDER or value.shape != param.shape or value.is_meta:
             return
+        self._overwritten.discard(param)
         value = value.detach().to("cpu", torch.float32, copy=True)
         if param in self.held or param in self.cuts or _has_low_bits(value):
             self._loaded[param] = value
 
     def keep_loaded(self) -> None:
         """What was loaded last is no swap, but where the run starts from."""
+        for param in list(self._overwritten):
+            self._forget(param)
         for param, value in list(self._loaded.items()):
             self._replace(param, value)
 
@@ -103,6 +111,7 @@ class Masters:
     def write(self, param: Tensor, start: int, values: Tensor) -> None:
         """Take this rank's part of ``values``, in memory order from element ``start``. The caller sets the weight."""
         self._loaded.pop(param, None)
+        self._overwritten.discard(param)
         if param in self._unused:  # it may have another layout, or be the user's tensor
             self.held[param] = torch.empty_like(param, dtype=torch.float32, device="cpu").copy_(self.held[param])
         if param in self.held and self._fits(param):
@@ -121,6 +130,7 @@ class Masters:
             self._shards.pop(self.cuts.pop(param)[0], None)
         self.held.pop(param, None)
         self._loaded.pop(param, None)
+        self._overwritten.discard(param)
         self._unused.discard(param)
 
     # Start and end of a run
@@ -136,11 +146,13 @@ class Masters:
                 self._forget(param)
         shared = list(replicas.shared_parameters(module))
         has_whole = world.control.broadcast("first masters", [p in self.held and p not in self.cuts for p in shared])
+        world.control.all_max("first masters")
+        lacks_piece = world.control.any_of("first masters", [param not in self.cuts for param in shared])
         wholes = []
-        for param, is_whole in zip(shared, has_whole, strict=True):
+        for param, is_whole, is_lost in zip(shared, has_whole, lacks_piece, strict=True):
             if is_whole and (param not in self.held or param in self.cuts):
                 self._replace(param, param.detach().to("cpu", torch.float32))
-            elif not is_whole and param not in self.cuts:
+            elif not is_whole and is_lost:  # as when some other rank alone has loaded weights
                 self._forget(param)
             wholes += [self.held[param]] if is_whole else []
         replicas.broadcast(wholes, world.comm, "first masters")
@@ -211,6 +223,8 @@ class Masters:
 
     def take_loaded(self, params: Iterable[Tensor]) -> None:
         """Let loaded values replace the masters, while the parameters are whole."""
+        if self._overwritten:
+            self._overwritten.difference_update(params := list(params))
         for param in [param for param in params if param in self._loaded] if self._loaded else ():
             loaded = self._loaded.pop(param)
             if param not in self.held and param not in self.cuts:
@@ -257,8 +271,24 @@ class Masters:
         params = [param for param in self.cuts if self._fits(param)]
         return self._gather(params, fresh_tensor if groups.world.rank == 0 else None)
 
-    def has_weights_in(self, state: Mapping[str, Any]) -> bool:
-        return not ({_place(param) for param in self._names} - {None}).isdisjoint(map(_place, state.values()))
+    def keys_of_weights(self, checkpoint: Mapping[str, Any]) -> list[str]:
+        """The entries that are state dicts with the module's own bf16 tensors."""
+        return [key for key, value in checkpoint.items() if isinstance(value, dict) and self._has_weights_in(value)]
+
+    def _has_weights_in(self, state: Mapping[str, Any]) -> bool:
+        places = set(map(_place, state.values())) - {None}
+        return bool(places) and not places.isdisjoint(map(_place, self._names))
+
+    def put_in(self, checkpoint: dict[str, Any]) -> None:
+        """``widen`` the state dicts that user code has taken itself, on the first rank. Collective."""
+        gathered = self.gather()
+        if get_global_rank() != 0:
+            return
+        for key in self.keys_of_weights(checkpoint):
+            checkpoint[key] = copy.copy(checkpoint[key])
+            self.widen(checkpoint[key], gathered)
+        if self._has_weights_in(checkpoint):
+            self.widen(checkpoint, gathered)
 
     @torch.no_grad()
     def widen(self, state: MutableMapping[str, Any], gathered: Mapping[Tensor, Tensor]) -> None:

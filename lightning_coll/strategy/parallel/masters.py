@@ -1,4 +1,4 @@
-"""Takes note of float32 weights before Lightning rounds them to bf16. ``DataParallel`` does the rest."""
+"""Takes note of float32 weights before Lightning rounds them, and keeps hooks from saving the rounded ones."""
 
 from lightning.pytorch.strategies import DDPStrategy
 from typing_extensions import override
@@ -22,3 +22,15 @@ class MastersAdapter(Adapter):
     def before_setup(self) -> None:
         if self.options.master_weights:
             masters_of(self.context.module).seed(self.context.module)
+
+    @override
+    def on_save_checkpoint(self, checkpoint: dict) -> None:
+        """A hook may have put in ``module.state_dict()``, and on the first rank alone."""
+        if not self.options.master_weights:
+            return
+        masters = masters_of(self.context.module)
+        found = bool(masters.keys_of_weights(checkpoint))
+        if masters.cuts:
+            found = not self.context.cut_off and bool(self.context.control.all_max("masters to save", [found])[0])
+        if found:
+            masters.put_in(checkpoint)
