@@ -1,7 +1,7 @@
 #!/bin/bash
 # Trains on Slurm, and carries on across time limits. Activate your Python environment, then:
 #
-#     sbatch examples/slurm.sbatch strategy=invariant strategy.micro_batches_per_step=16 trainer.max_steps=100000
+#     sbatch examples/slurm.sbatch strategy.micro_batches_per_step=16 trainer.max_steps=100000
 #
 # Options before the file name replace those below. One rank runs on each GPU, so keep those two numbers equal.
 # A requeued job may get fewer nodes. With micro_batches_per_step, each step still has the same samples.
