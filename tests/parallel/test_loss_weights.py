@@ -125,6 +125,14 @@ class Gathers(Tokens):
         pass
 
 
+class WeighsItself(Tokens):
+    def training_step(self, batch, _):
+        return self.token_losses(batch).sum() * 6 / sum(COUNTS[6 * self.global_step :][:6])
+
+    def on_train_batch_end(self, *_):
+        pass
+
+
 def lbfgs(params):
     return torch.optim.LBFGS(params, max_iter=3, line_search_fn="strong_wolfe")
 
@@ -134,9 +142,9 @@ def check_other_modes():
     expected = plain_loop(Tokens(), counts)
     for compression, tolerance in ("fp16", 1e-4), ("bf16", 1e-3):
         assert_close(fit(Tokens(), SHARDED | {"compression": compression}, counts), expected, tolerance, compression)
-    # Equal weights must change nothing, even in what is carried from step to step.
-    powersgd = {"compression": "powersgd", "powersgd_rank": 1}
-    assert_close(fit(Tokens(), powersgd, [3] * 12), fit(Tokens(), powersgd | {"loss_weight_key": None}, [3] * 12))
+    powersgd = {"compression": "powersgd", "powersgd_rank": 1}  # what it carries from step to step must be right too
+    by_hand = fit(WeighsItself(), powersgd | {"loss_weight_key": None}, COUNTS[:12])
+    assert_close(fit(Tokens(), powersgd, COUNTS[:12]), by_hand, case="powersgd")
     alone = [plain_loop(Tokens(), counts, chosen=lambda i, rank=rank: i % 2 == rank) for rank in (0, 1)]
     mean = {name: (alone[0][name] + alone[1][name]) / 2 for name in expected}
     assert_close(fit(Tokens(), {"grad_sync": "local_sgd"}, counts), mean, case="local_sgd")
@@ -149,7 +157,10 @@ def check_other_modes():
         pairs = [(own, mask) for own, (*_, mask) in zip(everyone, data, strict=True) if mask.any()]
         (sum(module.against(own, everyone, mask) * mask.sum() for own, mask in pairs) / sum(counts)).backward()
     module.configure_optimizers().step()
-    assert_close(fit(Gathers(), {}, counts, 4), weights(module), case="a collective in backward")
+    for strategy in {}, {"grad_sync": "torch_ddp"}:
+        assert_close(fit(Gathers(), strategy, counts, 4), weights(module), case=f"a collective in backward, {strategy}")
+    with pytest.raises(ConfigError, match="a collective in the backward pass"):
+        fit(Gathers(), {"deterministic": "invariant", "micro_batches_per_step": 4}, counts)
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_coll.engines.parallel.assigned_gradients import weighing_assigned
 from lightning_coll.engines.parallel.autograd import accumulators
 from lightning_coll.engines.parallel.data_parallel import DataParallel
 from lightning_coll.engines.parallel.other_collectives import last_own_nodes
@@ -19,7 +20,7 @@ Backward = Callable[[Tensor], object]
 
 
 class BatchWeights:
-    """Stand-in batches, and steps that have fewer batches than the loop divides its losses by. It sends nothing::
+    """Stand-in batches, and steps that have fewer batches than the loop divides its losses by::
 
         with weights.batch(opens_window, rounds, batches):
             loss = parallel.model(batch) / rounds
@@ -32,21 +33,29 @@ class BatchWeights:
     def __init__(self, parallel: DataParallel) -> None:
         self._parallel = parallel
         self.is_stand_in = False
-        """Whether the batch has weight zero. The loop sets this and ``count`` for each batch."""
+        """Whether the batch has weight zero. The loop sets this and the next two for each batch."""
+        self.round_has_stand_ins = False
+        """The same on all ranks."""
         self.count: int | None = None
         """On all ranks, for the last batch of a short step: its batches, over the ranks that average together."""
         self._opens_window = self._is_weighed = self._in_backward = False
         self._rounds, self._batches = 1, 1.0
         self._factor: Factor = 1.0
         """On the present batch's loss."""
+        self._unused: set[Tensor] = set()
+        """Under torch's wrapper: the parameters that no real batch of this rank has used in the step."""
 
     @contextmanager
     def batch(self, opens_window: bool, rounds: int, batches: float) -> Iterator[None]:
         """Encloses a batch's work. A full step has ``rounds`` batches on each rank, and is a mean over ``batches``."""
         self._opens_window, self._rounds, self._batches, self._is_weighed = opens_window, rounds, batches, False
         self._factor = 0.0 if self.is_stand_in else 1.0
+        if not self.round_has_stand_ins:
+            self._unused.clear()
         with ExitStack() as hooks:
             if self._parallel.loop.is_manual():
+                if self.count and (sync := self._parallel.bucketed) and sync.comm.size > 1:
+                    hooks.enter_context(weighing_assigned(sync, self._factor * self._correction()))
                 self._factor *= self._correction()
                 if self._factor != 1:
                     hooks.enter_context(changing_gradients(self._accumulators(), self._weigh_bare_pass))
@@ -67,7 +76,7 @@ class BatchWeights:
         self._in_backward = True
         try:
             with self._without_own_gradient(loss) if self.is_stand_in else ExitStack():
-                run(self.weighted(loss))
+                self._run(loss, run)
         finally:
             self._in_backward = False
         # Here only the finished sum is the same on every world size.
@@ -93,6 +102,26 @@ class BatchWeights:
 
     def end(self) -> None:
         """Training has ended in good order."""
+
+    def _run(self, loss: Tensor, run: Backward) -> None:
+        """torch's wrapper gives zeros, and so weight decay, to a parameter that only a stand-in has used."""
+        sync, wrapper = self._parallel.sync, self._parallel.wrapper
+        if not (self.round_has_stand_ins and wrapper is not None and wrapper.find_unused_parameters):
+            run(self.weighted(loss))
+            return
+        params = [param for param in wrapper.parameters() if param.requires_grad]
+        self._unused.update(param for param in params if param.grad is None)
+        counts = not self.is_stand_in or last_own_nodes(loss)  # a collective brings it the others' gradients
+        with ExitStack() as hooks:
+            for param in params if counts else ():
+                hooks.enter_context(param.register_post_accumulate_grad_hook(self._unused.discard))
+            run(self.weighted(loss))
+        if not sync.ends_in_local_pass:
+            used = sync.control.any_of("parameters in use", [param not in self._unused for param in params])
+            for param, is_used in zip(params, used, strict=True):
+                if not is_used:
+                    param.grad = None
+            self._unused.clear()
 
     def _correction(self) -> float:
         return self._batches / self.count if self.count and not self._parallel.sync.accumulating else 1.0

@@ -104,6 +104,8 @@ def last_own_nodes(loss: Tensor) -> list[Any]:
 
 
 def _names_collective(node: Any) -> bool:
+    if node.name() == "_DDPSinkBackward":  # torch's wrapper: it names its own exchange, which comes after the pass
+        return False
     function = getattr(node, "_forward_cls", None)
     code = function and getattr(inspect.unwrap(function.backward), "__code__", None)
     return any(map(_COLLECTIVE.search, [node.name(), *(code.co_names if code else ())]))

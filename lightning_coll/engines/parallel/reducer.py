@@ -38,6 +38,9 @@ class Reducer:
         """Those of ``names`` that the data channel cannot carry. They get no bucket, and take the control channel."""
         self.rounds = 0
         """Rounds that were published."""
+        self.rounds_at_batches = 0, 0
+        """``rounds`` as the previous batch and this one began."""
+        self.before_settle: Callable[[], None] | None = None
         self.loss_code = 0
         """Set before ``finish``, which replaces it with the ranks' largest."""
         self.has_local = False
@@ -169,6 +172,7 @@ class Reducer:
         if not self._plans:
             self._pin_streams()
         self.others.begin_forward()
+        self.rounds_at_batches = self.rounds_at_batches[1], self.rounds
 
     def defer(self, loss: Tensor) -> None:
         """Let the coming backward pass accumulate locally."""
@@ -177,6 +181,8 @@ class Reducer:
 
     def settle(self) -> None:
         """Average whatever the parameters hold now."""
+        if self.before_settle:
+            self.before_settle()
         self.start(None)
         self.finish()
 

@@ -115,7 +115,10 @@ class WeightedMean(BatchWeights):
                 self._communicates = bool(self._communicates or nodes)
                 hooks.enter_context(changing_gradients(nodes, self._cleaned, leaving=True))
                 hooks.enter_context(changing_gradients(self._accumulators(), self._cleaned))
-            run(self.weighted(loss))
+            self._run(loss, run)
+        if is_invariant and (sync := self._parallel.bucketed) and sync.reducer.others.in_last_backward:
+            cause = "loss_weight_key and a collective in the backward pass, which mixes batches before they are weighed"
+            refuse(cause, "Keep each batch's loss to its own rank")
         if is_invariant and not self._parallel.sync.accumulating:
             self._scale_gradients(torch.where(self._total > 0, self._batches / self._total, 0))
 

@@ -45,6 +45,7 @@ class Weighting:
 
     def add_in_order(self, ranks: Sequence[int] | None) -> None:
         self._listen()
+        self.weights.round_has_stand_ins = ranks is not None and len(ranks) < self._context.world_size
         if (sync := self._core.bucketed) and sync.invariance:
             sync.reducer.grads.comm_hook.order = sync.invariance.statistics.order = ranks
 
