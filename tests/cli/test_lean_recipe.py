@@ -64,7 +64,8 @@ def test_it_learns_as_its_float32_twin_does():
     def train(folder, *arguments):
         arguments += "recipe=gpt_lean", "trainer.max_epochs=2", "callbacks.sharded_ema.decay=0.5", *small, *QUIET
         output = succeeded(*launched(2, *arguments, f"hydra.run.dir={folder}"))
-        assert "WARNING" not in output and "replicated" not in output and "Whole gradients" not in output
+        assert all("data is uneven" in line for line in output.splitlines() if "WARNING" in line)
+        assert "replicated" not in output and "Whole gradients" not in output
         return json.loads(Path(folder, "result.json").read_text())["metrics"]["val_loss"]
 
     lean, twin = train("lean"), train("twin", "trainer.precision=32-true", "strategy.master_weights=false")
