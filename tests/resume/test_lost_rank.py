@@ -131,8 +131,27 @@ class OnRankZero(Counting):
             super().count(hook)
 
 
+class BestOnRankZero(Stateful):
+    def __init__(self):
+        super().__init__()
+        self.best = {"loss": 0.0}
+
+    def on_train_batch_start(self, *_):
+        self.best["loss"] += rank() == 0
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["best"] = self.best
+
+
+class OwnBuffer(Stateful):
+    def on_train_batch_end(self, outputs, *_):
+        self.ends += outputs["loss"]
+
+
 @pytest.mark.slow
 @side_by_side(
+    ({"model": BestOnRankZero}, "only rank 0 keeps module/best/loss"),
+    ({"model": OwnBuffer}, "only rank 0 keeps the buffer ends"),
     ({"model": partial(Stateful, own_noise=True)}, "values/module/noise/state differs by rank"),
     ({"model": Summing}, "a hook of the save calls a collective"),
     ({"callbacks": lambda: [EarlyStopping("loss_epoch", check_on_train_epoch_end=True)]}, "depends on 'loss'"),
@@ -140,6 +159,29 @@ class OnRankZero(Counting):
 )
 def test_what_died_with_the_rank_is_not_made_up(options, cause):
     assert cause in fail(kill("on_before_backward", 2, 0), **options)
+    assert saved_step() is None
+
+
+class WithMuon(Stateful):
+    def configure_optimizers(self):
+        return torch.optim.Muon([param for param in self.parameters() if param.ndim == 2], lr=0.01)
+
+
+MASTERS = {"strategy": {"master_weights": True}, "precision": "bf16-true"}
+
+
+@pytest.mark.slow
+@side_by_side(
+    ({**MASTERS, "strategy": {"master_weights": True, "grad_sync": "reduce_scatter"}}, "the master weights"),
+    ({"model": WithMuon, **SHARDED}, "the optimizer's state"),
+    ({"callbacks": lambda: [ShardedEMA(decay=0.5)]}, "the moving average"),
+    (MASTERS, None),
+)
+def test_each_kind_of_shard_dies_with_its_rank(options, shard):
+    console = fail(kill("on_before_backward", 2, 0), **options)
+    if shard is None:
+        return assert_exact(2, but=["means"], **options)
+    assert f"{shard}, which is lost" in console
     assert saved_step() is None
 
 

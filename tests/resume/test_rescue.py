@@ -2,6 +2,7 @@
 
 import threading
 from functools import partial
+from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
@@ -117,6 +118,54 @@ def test_a_hook_that_fails_halfway_is_undone_with_its_draws():
     run_ranks(half_a_hook, 1)
 
 
+class Teacher(Stateful):
+    """As MoCo does, it moves some weights in its forward pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.teacher = torch.nn.Parameter(torch.zeros(3), requires_grad=False)
+
+    def training_step(self, batch):
+        self.teacher.data = 0.9 * self.teacher.data + 0.1
+        return super().training_step(batch) * self.teacher.sum()
+
+
+class Perturbed(Stateful):
+    """As adversarial training does, it takes the gradient at other weights, and then puts the old ones back."""
+
+    def training_step(self, batch):
+        self.kept = self.net[3].bias.data.clone()
+        self.net[3].bias.data += 1
+        return super().training_step(batch)
+
+    def on_after_backward(self):
+        self.net[3].bias.data.copy_(self.kept)
+
+
+class Decay(pl.Callback):
+    def on_train_batch_end(self, trainer, module, *_):
+        module.net[3].bias.data *= 0.9
+        if trainer.global_step == 3:
+            raise Bug
+
+
+def hidden_writes():
+    for step in (1, 2):  # only the first of them reads all the weights
+        for model in (Teacher, Perturbed):
+            with logged() as lines, pytest.raises(Bug):
+                train(Fault("on_before_backward", step), model=model)
+            assert with_text(lines, "for want of a copy of the weights")
+    with pytest.raises(Bug):
+        train(callbacks=lambda: [Decay()])
+    assert saved_step() is None
+    check([("on_train_batch_start", 2, 2)], "before", model=Teacher)
+    check([("on_before_optimizer_step", 2, 2)], "after", model=Perturbed)
+
+
+def test_weights_that_were_changed_through_data_are_not_saved():
+    run_ranks(hidden_writes, 1)
+
+
 class LargeTable(pl.Callback):
     def __init__(self, make):
         self.table = make()
@@ -159,6 +208,24 @@ def refusals():
 
 def test_what_cannot_be_undone_is_not_written():
     run_ranks(refusals, 1)
+
+
+class Diverging(Stateful):
+    def training_step(self, batch):
+        return super().training_step(batch) * (torch.nan if self.global_step == 4 else 1)
+
+
+def good_files():
+    saver = {"every_n_train_steps": 2, "save_top_k": 1, "save_last": "link"}
+    for folder, model, last in (("linked", Stateful, 5), ("nan", Diverging, 4)):
+        with pytest.raises(Bug):
+            train(Fault("on_before_backward", 5), folder=folder, model=model, saver=saver)
+        steps = {file.name: torch.load(file, weights_only=True)["global_step"] for file in Path(folder).iterdir()}
+        assert steps == {"epoch=1-step=4.ckpt": 4, "last.ckpt": last}
+
+
+def test_it_neither_writes_through_a_link_nor_saves_nan():
+    run_ranks(good_files, 1)
 
 
 def hanging():

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_coll.engines.resume.rollback import as_numbers, has_words, word_sums
+
 _MODE = ".training"
 _is_training = attrgetter("training")
 _HOOK_KINDS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -57,6 +59,11 @@ class BufferCopies:
             for key, copy in self._copies.items()
             if key in live and not torch.equal(copy, live[key].to(copy.device))
         }
+
+    def sums(self) -> dict[str, int]:
+        """Of the buffers as they are now. It waits for the device."""
+        live = {key: buffer for key, buffer in self._live().items() if has_words(buffer)}
+        return dict(zip(live, as_numbers(word_sums(live.values())), strict=True))
 
     @contextmanager
     def in_place(self) -> Iterator[None]:

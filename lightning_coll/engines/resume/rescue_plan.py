@@ -38,7 +38,7 @@ class Offer:
     must_be_level: bool = False
     """Whether hooks may change something of which a save takes every rank's part."""
     lacks: str = ""
-    """State of a callback that only rank 0 keeps."""
+    """State that only rank 0 keeps."""
     for_hooks: dict[str, Any] = field(default_factory=dict)
 
 

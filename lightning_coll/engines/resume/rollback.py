@@ -156,14 +156,17 @@ def versions(tensors: Collection[Tensor]) -> list[int]:
             return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
+def has_words(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_meta and not tensor.is_quantized and tensor.numel() > 0
+
+
 def word_sums(tensors: Iterable[Tensor]) -> list[Tensor]:
     """For each, a number on its device that all but surely changes with its contents."""
     sums = []
-    for tensor in tensors:
-        if tensor.layout == torch.strided and not tensor.is_meta and not tensor.is_quantized and tensor.numel():
-            words = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
-            kind = {1: torch.uint8, 2: torch.int16}.get(tensor.element_size(), torch.int32)
-            sums.append(words.view(kind).sum(dtype=torch.int32))
+    for tensor in filter(has_words, tensors):
+        words = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
+        kind = {1: torch.uint8, 2: torch.int16}.get(tensor.element_size(), torch.int32)
+        sums.append(words.view(kind).sum(dtype=torch.int32))
     return sums
 
 

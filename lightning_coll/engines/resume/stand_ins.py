@@ -88,11 +88,8 @@ class StandIns:
         now = {rank: {path: _digest(leaf) for path, leaf in leaves.items()} for rank, leaves in known.items()}
         for path in sorted(self._differing.union(*now.values()), key=repr):
             found = [digests.get(path) for digests in now.values()]
-            if path[-1:] == ("place",) and path[0] in (
-                "data",
-                "by loader",
-            ):  # in uneven data, no two are alike for long
-                is_known = False
+            if path[-1:] == ("place",) and path[0] in ("data", "by loader"):
+                is_known = False  # in uneven data, no two are alike for long
             elif path not in self._differing:
                 is_known = len(set(found)) == 1
             else:
@@ -116,18 +113,23 @@ class FirstRankOnly:
 
     def __init__(self) -> None:
         self._first: dict[Path, bytes] | None = None
+        self._odd_buffers: set[Path] = set()
         self.found: Path | None = None
         """One that this rank lacks."""
 
-    def compare(self, own: Leaves, control: ControlChannel) -> None:
-        """Collective."""
+    def compare(self, own: Leaves, buffers: Mapping[str, int], control: ControlChannel) -> None:
+        """Collective. ``buffers`` are sums, which must even be equal: the next broadcast would spread rank 0's."""
         small = {path: leaf for path, leaf in own.items() if getattr(leaf, "nbytes", 0) <= _LARGEST}
         now = {path: _digest(len(leaf) if isinstance(leaf, list) else leaf) for path, leaf in small.items()}
         first = self._first = now if self._first is None else self._first
         changed = [path for path in now if now[path] != first.get(path)]
-        if control.all_max(_CALL, [bool(changed)])[0]:
-            lacking = set(control.broadcast(_CALL, changed, control.ranks[0])).difference(changed)
-            self.found = min(lacking, key=repr, default=None)
+        mark = int.from_bytes(_digest(dict(buffers))[:7], "big")
+        has_changed, largest, negated_smallest = control.all_max(_CALL, [bool(changed), mark, -mark])
+        if largest != -negated_smallest:
+            theirs = control.broadcast(_CALL, buffers, control.ranks[0])
+            self._odd_buffers.update(("the buffer " + key,) for key in theirs if theirs[key] != buffers.get(key))
+        lacking = set(control.broadcast(_CALL, changed, control.ranks[0]) if has_changed else ()).difference(changed)
+        self.found = min(lacking | self._odd_buffers, key=repr, default=None)
 
 
 def _if_small(leaf: Any) -> bytes | None:

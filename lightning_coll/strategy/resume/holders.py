@@ -1,8 +1,12 @@
 """The objects whose attributes can end up in a checkpoint, and so must go back with a failed step."""
 
+import inspect
+from collections import deque
 from collections.abc import Iterator
+from numbers import Number
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import Callback, LightningDataModule, LightningModule
 from lightning.pytorch.callbacks import Checkpoint
 from torch import Tensor, nn
@@ -12,7 +16,10 @@ from torchmetrics import Metric
 
 from lightning_coll.engines.parallel.replicas import parameters_of
 from lightning_coll.engines.parallel.sharded_state import own_shares
+from lightning_coll.engines.resume.attributes import can_open
 from lightning_coll.engines.resume.rollback import Notes, Rollback, with_unsaved_buffers
+from lightning_coll.engines.resume.stand_ins import Leaves, flatten
+from lightning_coll.process.packages import package_of
 from lightning_coll.strategy import lightning_names as names
 from lightning_coll.strategy.context import RunContext
 from lightning_coll.strategy.resume.user_hooks import lightning_attributes
@@ -20,6 +27,7 @@ from lightning_coll.strategy.resume.user_state import is_closed
 from lightning_coll.strategy.user_code import callbacks_of
 
 _SAVING = "state_dict", "on_save_checkpoint"
+_MOST_KEYS = 1024
 
 
 class Holders:
@@ -68,8 +76,17 @@ class Holders:
     def rollback(self, thorough: bool) -> Rollback:
         return Rollback(self._roots, self._notes, thorough, self._tables)
 
-    def callback_states(self) -> dict[str, Any]:
-        return {one.state_key: one.state_dict() for one in self._roots if isinstance(one, Callback)}
+    def saved_values(self) -> Leaves:
+        """What a checkpoint takes from rank 0. Only callbacks are asked: the others' hooks may call collectives."""
+        states = {one.state_key: one.state_dict() for one in self._roots if isinstance(one, Callback)}
+        owners = {f"module.{name}".rstrip("."): layer for name, layer in self._context.module.named_modules()}
+        owners["datamodule"] = self._trainer.datamodule  # type: ignore[attr-defined]
+        roots = set(map(id, self._roots))
+        for name, owner in owners.items():
+            if id(owner) in roots:
+                read = _names_in(type(owner), [*_SAVING, "get_extra_state"]) - self._notes.hidden
+                states[name] = {key: _plain(value) for key, value in vars(owner).items() if key in read}
+        return dict(flatten(states))
 
     def has_state(self, owner: object) -> bool:
         return id(owner) in self._with_state
@@ -105,6 +122,36 @@ class Holders:
 
 def _is_closed(value: Any) -> bool:
     return isinstance(value, Dataset | DataLoader) or (is_closed(value) and not isinstance(value, Metric | LRScheduler))
+
+
+def _names_in(kind: type, methods: list[str]) -> set[str]:
+    """The attributes that these methods mention, or the methods and properties that they mention do."""
+    own = [vars(base) for base in kind.__mro__ if package_of(base) not in ("torch", "lightning", "builtins")]
+    found, codes = set(methods), []
+    while methods or codes:
+        if methods:
+            name = methods.pop()
+            members = [getattr(members[name], "fget", members[name]) for members in own if name in members]
+            codes += [inspect.unwrap(member).__code__ for member in members if inspect.isfunction(member)]
+        else:
+            code = codes.pop()
+            codes += filter(inspect.iscode, code.co_consts)
+            methods += set(code.co_names) - found
+            found.update(code.co_names)
+    return found
+
+
+def _plain(value: Any, depth: int = 3) -> Any:
+    """Enough of it to see that it has changed."""
+    if isinstance(value, Number | str | Tensor | np.ndarray):
+        return value
+    if not depth or isinstance(value, nn.Module) or _is_closed(value):
+        return None
+    if isinstance(value, dict) and len(value) <= _MOST_KEYS:
+        return {str(key): _plain(item, depth - 1) for key, item in value.items()}
+    if isinstance(value, dict | list | tuple | set | deque):
+        return len(value)
+    return _plain(vars(value), depth) if can_open(value) else None
 
 
 def _overrides(owner: object, base: type, *methods: str) -> bool:

@@ -19,6 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_coll.comm.calls import is_lost_peer
 from lightning_coll.engines.data.streams import generators_kept, remember_generators
+from lightning_coll.engines.resume.hidden_writes import HiddenWrites
 from lightning_coll.engines.resume.module_state import BufferCopies
 from lightning_coll.engines.resume.position import Position
 from lightning_coll.engines.resume.rescue_plan import Moment
@@ -68,6 +69,8 @@ class Point:
     should_stop: bool = False
     step: int = 0
     traits: object = None
+    place: str | None = None
+    """Where `HiddenWrites` looks after ``watched``."""
 
 
 class SafePoints:
@@ -79,6 +82,7 @@ class SafePoints:
         self._position, self._snapshot, self._hooks = resume.position, resume.snapshot, resume.hooks
         self._callbacks = context.trainer.callbacks  # type: ignore[attr-defined]
         self.holders, self.stand_ins, self.first_rank_only = holders, StandIns(), FirstRankOnly()
+        self._writes = HiddenWrites()
         self.point: Point | None = None
         self.updates = self._passed = self._windows = 0
         self.owed: list[str] = []
@@ -94,6 +98,7 @@ class SafePoints:
     def _listen(self) -> None:
         events, hooked = self._context.events, self._hooks.order[BATCH_END]
         events.batch.around(Order.DATA, self._batch)
+        events.unscaled_loss.before(Order.WATCHDOG, self._look)
         events.closure_end.after(Order.WATCHDOG, self._begin_update)
         if not self._context.module.automatic_optimization:
             self._step_hook = register_optimizer_step_pre_hook(self._before_bare_step)
@@ -130,6 +135,15 @@ class SafePoints:
             at, rollback, None, versions(watched), watched, should_stop=trainer.should_stop, step=trainer.global_step
         )
 
+    def _enter(self, point: Point, place: str) -> None:
+        self._writes.enter(place, point.watched or (), self._is_probing)
+        point.place = place
+        self._set(point)
+
+    def _look(self) -> None:
+        if self._is_probing and self.point is not None and self.point.place is not None:
+            self._writes.look()
+
     def _batch(self, advance: Callable[..., None], fetcher: Any) -> None:
         if names.batches_begun(self._trainer) == self._position.at.done:
             self._start_window()
@@ -145,22 +159,25 @@ class SafePoints:
         self._is_probing = not at.done or not count & self._windows  # in each epoch's first, and ever more rarely
         if self._is_probing:
             self.holders.look_again()
+            self._writes.settle()
             if self._context.world_size > 1:
                 self.stand_ins.compare(self._own_state(at)[1], self._context.control)
-                self.first_rank_only.compare(dict(flatten(self.holders.callback_states())), self._context.control)
+                buffers = BufferCopies(self._context.module).sums()
+                self.first_rank_only.compare(self.holders.saved_values(), buffers, self._context.control)
             if count == 1:
                 self._on_first()
         point = self._hold(at)
         point.buffers, self._windows = self._snapshot.window_buffers, count
-        self._set(point)
+        self._enter(point, "the step")
         self.owed, self._outputs = [], None
 
     def _begin_update(self) -> None:
+        self._look()
         self.point = None
 
     def _before_bare_step(self, optimizer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
         if len(args) < 2 and kwargs.get("closure") is None:  # a closure comes before the update
-            self.point = None
+            self._begin_update()
 
     def _keep_outputs(self, optimize: Callable[..., Any], *args: Any) -> Any:
         self._outputs = optimize(*args)
@@ -209,10 +226,11 @@ class SafePoints:
             if self.holders.has_state(self._hooks.owners[name]):
                 point.values = self._resume.state.values()
             point.generators = remember_generators() if self._hooks_draw or self._is_probing else None
-            self._set(point)
+            self._enter(point, name)
 
     def _leave_hook(self) -> None:
         if self.owed:
+            self._look()
             self._hooks_draw = self._hooks_draw or (self._is_probing and not are_freshly_seeded())
             self.point, self.owed = None, self.owed[1:]
             self._set(Point())
@@ -246,8 +264,11 @@ class SafePoints:
         if not self._snapshot.in_window:
             self._set(self._frozen(at))
         elif point.state is None:
-            is_intact = versions(point.watched or ()) == point.versions
-            self.point = self._with_sums(replace(point, state=self._state(point))) if is_intact else None
+            self.point = self._with_sums(replace(point, state=self._state(point))) if self._is_intact(point) else None
+
+    def _is_intact(self, point: Point) -> bool:
+        watched = point.watched or ()
+        return versions(watched) == point.versions and (point.place is None or self._writes.are_unchanged(watched))
 
     def _frozen(self, at: Position) -> Point:
         self.holders.look_again()
@@ -319,7 +340,7 @@ class SafePoints:
         if point.sums is not None:
             if not self._sums_hold(point) or point.traits != self.holders.traits():
                 raise Irreversible("the weights, an optimizer or a callback's large tensors")
-        elif point.versions is not None and versions(point.watched or ()) != point.versions:
+        elif point.versions is not None and not self._is_intact(point):
             raise Irreversible("the weights, or a callback's large tensors")
         elif point.values is not None and self.holders.has_uncopied(self._hooks.owners[self.owed[0]]):
             raise Irreversible(f"tensors that {self.owed[0]} keeps")  # moving averages are updated through .data
