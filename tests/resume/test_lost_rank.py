@@ -134,13 +134,13 @@ class OnRankZero(Counting):
 class BestOnRankZero(Stateful):
     def __init__(self):
         super().__init__()
-        self.best = {"loss": 0.0}
+        self.best = {"loss": 0.0, "graph": torch.eye(2).to_sparse(), "lock": threading.Lock()}
 
     def on_train_batch_start(self, *_):
         self.best["loss"] += rank() == 0
 
     def on_save_checkpoint(self, checkpoint):
-        checkpoint["best"] = self.best
+        checkpoint["best"] = self.best["loss"]
 
 
 class OwnBuffer(Stateful):

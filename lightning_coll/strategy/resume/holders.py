@@ -4,6 +4,7 @@ import inspect
 from collections import deque
 from collections.abc import Iterator
 from numbers import Number
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from torchmetrics import Metric
 from lightning_coll.engines.parallel.replicas import parameters_of
 from lightning_coll.engines.parallel.sharded_state import own_shares
 from lightning_coll.engines.resume.attributes import can_open
-from lightning_coll.engines.resume.rollback import Notes, Rollback, with_unsaved_buffers
+from lightning_coll.engines.resume.rollback import Notes, Rollback, has_words, with_unsaved_buffers
 from lightning_coll.engines.resume.stand_ins import Leaves, flatten
 from lightning_coll.process.packages import package_of
 from lightning_coll.strategy import lightning_names as names
@@ -85,7 +86,7 @@ class Holders:
         for name, owner in owners.items():
             if id(owner) in roots:
                 read = _names_in(type(owner), [*_SAVING, "get_extra_state"]) - self._notes.hidden
-                states[name] = {key: _plain(value) for key, value in vars(owner).items() if key in read}
+                states[name] = {key: _plain(value) for key, value in list(vars(owner).items()) if key in read}
         return dict(flatten(states))
 
     def has_state(self, owner: object) -> bool:
@@ -127,12 +128,13 @@ def _is_closed(value: Any) -> bool:
 def _names_in(kind: type, methods: list[str]) -> set[str]:
     """The attributes that these methods mention, or the methods and properties that they mention do."""
     own = [vars(base) for base in kind.__mro__ if package_of(base) not in ("torch", "lightning", "builtins")]
-    found, codes = set(methods), []
+    found, codes = set(methods), list[CodeType]()
     while methods or codes:
         if methods:
             name = methods.pop()
             members = [getattr(members[name], "fget", members[name]) for members in own if name in members]
-            codes += [inspect.unwrap(member).__code__ for member in members if inspect.isfunction(member)]
+            functions = map(inspect.unwrap, filter(inspect.isfunction, members))
+            codes += [function.__code__ for function in functions if inspect.isfunction(function)]
         else:
             code = codes.pop()
             codes += filter(inspect.iscode, code.co_consts)
@@ -143,12 +145,14 @@ def _names_in(kind: type, methods: list[str]) -> set[str]:
 
 def _plain(value: Any, depth: int = 3) -> Any:
     """Enough of it to see that it has changed."""
-    if isinstance(value, Number | str | Tensor | np.ndarray):
+    if isinstance(value, Number | str) or (type(value) is Tensor and has_words(value)):
         return value
+    if isinstance(value, np.ndarray):
+        return None if value.dtype.hasobject else value
     if not depth or isinstance(value, nn.Module) or _is_closed(value):
         return None
     if isinstance(value, dict) and len(value) <= _MOST_KEYS:
-        return {str(key): _plain(item, depth - 1) for key, item in value.items()}
+        return {str(key): _plain(item, depth - 1) for key, item in list(value.items())}
     if isinstance(value, dict | list | tuple | set | deque):
         return len(value)
     return _plain(vars(value), depth) if can_open(value) else None

@@ -88,7 +88,7 @@ class SafePoints:
         self.owed: list[str] = []
         self._outputs: Any = None
         self._deferred: BaseException | None = None
-        self._is_closing = self._in_validation = self._is_probing = False
+        self._is_closing = self._in_validation = self._is_probing = self._opens_window = False
         self._hooks_draw = False
         """Copying the global generators takes long, so it is done only once hooks have been seen to use them."""
         self._event = device_event(context.device)
@@ -98,7 +98,7 @@ class SafePoints:
     def _listen(self) -> None:
         events, hooked = self._context.events, self._hooks.order[BATCH_END]
         events.batch.around(Order.DATA, self._batch)
-        events.unscaled_loss.before(Order.WATCHDOG, self._look)
+        events.unscaled_loss.before(Order.WATCHDOG, self._before_backward)
         events.closure_end.after(Order.WATCHDOG, self._begin_update)
         if not self._context.module.automatic_optimization:
             self._step_hook = register_optimizer_step_pre_hook(self._before_bare_step)
@@ -140,12 +140,17 @@ class SafePoints:
         point.place = place
         self._set(point)
 
+    def _before_backward(self) -> None:
+        if self._opens_window:
+            self._look()
+
     def _look(self) -> None:
         if self._is_probing and self.point is not None and self.point.place is not None:
             self._writes.look()
 
     def _batch(self, advance: Callable[..., None], fetcher: Any) -> None:
-        if names.batches_begun(self._trainer) == self._position.at.done:
+        self._opens_window = names.batches_begun(self._trainer) == self._position.at.done
+        if self._opens_window:
             self._start_window()
         try:
             advance(fetcher)
