@@ -53,6 +53,10 @@ def check_data(plain: Samples, ranks: list[Samples], options: dict[str, Any]) ->
             repeats, allowed = counts.total() - len(counts), max(padding, 0 if is_unique else counts.total() // 4)
         if repeats > allowed:
             return failed(*_repeated(identity, repeats, first))
+    # An index hides that the ranks have different datasets of one size, as from a split by the rank's own seed.
+    contents = [each for each in identities if not each.is_index and _is_lasting(each)]
+    if known and is_whole and contents and all(_repeats(each) > padding + _by_chance(each) for each in contents):
+        return failed(*_repeated(contents[0], _repeats(contents[0]), first))
     if not is_whole:
         missing, read = 0, total
     elif known:
@@ -108,6 +112,11 @@ def _repeats(identity: Identity) -> int:
     """Beyond the duplicates that the data has in one process."""
     expected = Counter(identity.plain)
     return sum(max(count - (expected[value] or 1), 0) for value, count in identity.counts.items())
+
+
+def _by_chance(identity: Identity) -> int:
+    """How many repeats to allow among values that may be drawn anew at each read."""
+    return 2 + 3 * (len(identity.plain) - len(set(identity.plain)))
 
 
 def _unknown(identity: Identity) -> int:

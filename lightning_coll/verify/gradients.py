@@ -60,7 +60,9 @@ def check_gradients(launcher: Launcher, job: Job, ranks: list[Recording]) -> Che
         return Check(
             "skipped", f"the module does not run in one plain process: {failure.summary}", details=failure.details
         )
-    return _success(notes, replays, "a plain one-process loop")
+    has_own = notes.carried and len(ranks) > 1
+    own = f", given each rank's own {listed(notes.carried)}, which training_step changes" if has_own else ""
+    return _success(notes, replays, f"a plain one-process loop{own}")
 
 
 def _factors(ranks: list[Recording]) -> list[list[float]]:

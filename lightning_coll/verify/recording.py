@@ -17,7 +17,7 @@ from lightning_coll.verify.job import Job, Place, Subject
 from lightning_coll.verify.launch import Link
 from lightning_coll.verify.probe import Key, Point, Probe, RandomState, settings_of
 from lightning_coll.verify.store import Store
-from lightning_coll.verify.suspects import Attributes, noticing_collectives, user_owners, words_by_method
+from lightning_coll.verify.suspects import Attributes, noticing_collectives, shape_text, user_owners, words_by_method
 
 _KEPT_STEPS, _KEPT_BYTES = 6, 2**30
 _STEPS_AFTER_SAVE = 4
@@ -63,6 +63,10 @@ class Recording:
     """The first such parameter at the end."""
     unsaved: set[str] = field(default_factory=set)
     """The buffers that no checkpoint holds."""
+    matrices: set[str] = field(default_factory=set)
+    """The shapes of the trained ones, as they begin an attribute's text."""
+    carried: list[str] = field(default_factory=list)
+    """The attributes and buffers that the first ``training_step`` has changed."""
     words: dict[str, set[str]] = field(default_factory=dict)
     optimizers: list[str] = field(default_factory=list)
     libraries: list[str] = field(default_factory=list)
@@ -178,6 +182,7 @@ class Recorder(Probe):
             return step()
         batch = self.notes.batches[-1]
         batch.generators = {path: plain_state(each) for path, each in self._attributes.generators().items()}
+        state = self._step_state() if self.batches == 1 else None
         self.count_hook("training_step")
         before = self._random
         with noticing_collectives(partial(setattr, self.notes, "communicates", True)):
@@ -186,7 +191,18 @@ class Recorder(Probe):
         batch.has_drawn = batch.random_after is not before
         if (name := self.notes.options["loss_weight_key"]) and isinstance(output, Mapping) and name in output:
             batch.weight = float(output[name])
+        if state is not None:
+            changed = dict.fromkeys(name for name, text in self._step_state().items() if state.get(name) != text)
+            self.notes.carried = [name for name in changed if name.rpartition(".")[0] not in changed]
         return output
+
+    def _step_state(self) -> dict[str, str]:
+        """Without generators, and the statistics of norm layers, which a training step does not read."""
+        norms = [layer for layer in self.module.modules() if isinstance(layer, nn.modules.batchnorm._NormBase)]
+        left_out = {*self.parameters().values(), *(buffer for layer in norms for buffer in layer.buffers())}
+        buffers = {name: each for name, each in self.weights().items() if each not in left_out}
+        plain = {name: text for name, text in self._attributes.values().items() if not text.startswith("generator")}
+        return plain | self._store.digests(buffers, False)
 
     def see_gradients(self, point: Point, parameters: dict[str, Tensor]) -> None:
         # Only where user code sees averaged gradients after each pass, and may edit them.
@@ -226,6 +242,7 @@ class Recorder(Probe):
         notes.shared = set(self.parameters()) - notes.own
         trained = self.parameters().items()
         notes.not_finite = next((name for name, one in trained if one.requires_grad and one.isnan().any()), "")
+        notes.matrices = {shape_text(one) for _, one in trained if one.requires_grad and one.ndim > 1}
         notes.unsaved = {name for name, _ in module.named_buffers()} - set(module.state_dict())
         self.position = sys.maxsize, 0
         self._note("final", self._store.digests(self.weights(), False))

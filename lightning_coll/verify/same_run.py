@@ -131,6 +131,27 @@ def _up_to(last: Key, differences: Iterator[Difference]) -> list[Difference]:
     return [each for each in found if each.key == found[0].key]
 
 
+def _lost(unbroken: Recording, resumed: Recording) -> list[Difference]:
+    """The attributes that change in training, and with which the resumed run does not begin."""
+    changing = _changing(unbroken)
+    start = next((key for key in resumed.seen if key.point == "attributes"), None)
+    found = _differences(unbroken, resumed, ["attributes"])
+    return [each for each in found if each.key == start and each.name in changing]
+
+
+def _lost_averages(unbroken: Recording, resumed: Recording, lost: list[Difference]) -> list[Difference]:
+    """Those with the shape of a weight that never find back, as a copy of the last step's weights would."""
+    end = next((key for key in reversed(resumed.seen) if key.point == "attributes"), None)
+    return [
+        each
+        for each in lost
+        if end is not None
+        and end != each.key
+        and (each.values[0] or "").rpartition(" ")[0] in unbroken.matrices
+        and resumed.seen[end].get(each.name) != unbroken.seen.get(end, resumed.seen[end]).get(each.name)
+    ]
+
+
 def check_resume(unbroken: list[Recording], resume: Callable[[], list[Recording]]) -> Check:
     notes = unbroken[0]
     if notes.saved_at in (None, notes.windows[-1]):
@@ -151,13 +172,21 @@ def check_resume(unbroken: list[Recording], resume: Callable[[], list[Recording]
     found = _first_in_bits(unbroken, resumed)
     rank, last = (found[0], found[1].key) if found else (0, next(reversed(notes.seen)))
     one, other = unbroken[rank], resumed[rank]
-    changing = _changing(one)
-    start = next((key for key in other.seen if key.point == "attributes"), None)
-    lost = [each for each in _differences(one, other, ["attributes"]) if each.key == start and each.name in changing]
+    # What one rank has lost shows in the gradient of all.
+    lost = next(filter(None, map(_lost, unbroken, resumed)), [])
+    averages = _lost_averages(notes, resumed[0], lost)
     names = {each.name for each in lost}
     lost = [each for each in lost if each.name.rpartition(".")[0] not in names]  # a list, and not also its items
     lost_text = _with_values(lost, "{} ({} unbroken, {} resumed)")
     if found is None and made == expected:
+        if averages:
+            return failed(
+                f"at step {notes.steps[averages[0].key]}, {averages[0].name} differs from the unbroken run's, "
+                f"after {stop}",
+                "Tensors with the shapes of the weights, such as a moving average, change in training and are not "
+                f"saved: {listed([each.name for each in averages], 3)}.",
+                "Make them a submodule or buffers, return them from the callback's state_dict, or use ShardedEMA.",
+            )
         note = f". Not restored, with no effect on these steps: {listed([each.name for each in lost])}" if lost else ""
         return passed(f"{stop}, {place}, has the unbroken run's bits for {counted(len(expected), 'step')}{note}")
     finding = f"after {stop}, the run makes {counted(len(made), 'step')} where the unbroken one made {len(expected)}"
@@ -192,6 +221,12 @@ def check_resume(unbroken: list[Recording], resume: Callable[[], list[Recording]
             finding,
             f"A buffer with persistent=False changes in training and is not saved: {listed(buffers)}.",
             "Register it with persistent=True.",
+        )
+    if own := [each.name for each in lost if each.values[1] == notes.seen.get(each.key, {}).get(each.name, "")]:
+        return failed(
+            finding,
+            f"Each rank has its own {listed(own)}, but the checkpoint holds only rank 0's.",
+            "Reduce what it is computed from over the ranks, so that all have the same value.",
         )
     if lost:
         return failed(

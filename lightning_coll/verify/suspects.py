@@ -58,7 +58,12 @@ class Attributes:
         return find(roots, _is_closed, self._hidden)
 
     def values(self) -> dict[str, str]:
-        found = {path: _summary(slot.value) for path, slot in self._slots().items() if not slot.is_weight}
+        # A copy of the model in a callback or a list has weights too, which are not in the module's state_dict.
+        layers = set(map(id, self._module.modules()))
+        slots = self._slots().items()
+        found = {
+            path: _summary(slot.value) for path, slot in slots if not (slot.is_weight and id(slot.owner) in layers)
+        }
         named = {path.replace("global/", "the variable ").replace("/", "."): text for path, text in found.items()}
         return {name: text for name, text in named.items() if text is not None}
 
@@ -88,10 +93,14 @@ def _summary(value: Any) -> str | None:
         if value.numel() == 1:
             return repr(value.item())
         part = value if value.is_sparse else value.detach().flatten()[:_LARGE]
-        return f"tensor {tensor_digest(part).hex()[:6]}"
+        return f"{shape_text(value)} {tensor_digest(part).hex()[:6]}"
     if is_private_generator(value):
         return f"generator {tree_digest(plain_state(value))[:6]}"
     return f"{len(value)} items" if isinstance(value, list | dict | set | deque) else None
+
+
+def shape_text(tensor: Tensor) -> str:
+    return "nested tensor" if tensor.is_nested else f"tensor{list(tensor.shape)}"
 
 
 def user_owners(trainer: Any, module: Any) -> list[Any]:

@@ -8,10 +8,23 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, get_worker_info
 
 import lightning_coll
+from lightning_coll.verify import checks, same_run
+from lightning_coll.verify.report import skipped
 
 
 def verify(build, devices=2, **options):
     return lightning_coll.verify(build, devices, **{"hang_timeout_s": 120, **options})
+
+
+def leave_out(monkeypatch, *names):
+    """Each of these checks costs a run."""
+    places = {
+        "gradients": (checks, "check_gradients"),
+        "resume": (same_run, "check_resume"),
+        "data": (checks, "_check_data"),
+    }
+    for name in names:
+        monkeypatch.setattr(*places[name], lambda *_: skipped("left out"))
 
 
 class Net(pl.LightningModule):

@@ -1,15 +1,17 @@
 """Each module has one planted fault, which the report must find and explain."""
 
+import copy
 import random
 
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.pytorch import Callback
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset, random_split
 
 from lightning_coll.examples.gan import GAN
-from tests.verify.kit import Net, Stream, loader, points, ring, verify
+from tests.verify.kit import Net, Stream, leave_out, loader, points, ring, verify
 
 INVARIANT = {"deterministic": "invariant", "micro_batches_per_step": 2}
 
@@ -38,6 +40,29 @@ class TransientBuffer(Net):
     def training_step(self, batch, batch_idx):
         self.scale.mul_(0.9)
         return self.loss(batch) * self.scale.clone()
+
+
+class SavesRankZerosMean(Net):
+    mean = 0.0
+
+    def training_step(self, batch, batch_idx):
+        self.mean = 0.9 * self.mean + 0.1 * batch[0].mean().item()
+        return self.loss([batch[0] - self.mean, batch[1]])
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["mean"] = self.mean
+
+    def on_load_checkpoint(self, checkpoint):
+        self.mean = checkpoint["mean"]
+
+
+class Average(Callback):
+    def on_fit_start(self, trainer, module):
+        self.net = copy.deepcopy(module.net)
+
+    def on_train_batch_end(self, trainer, module, *_):
+        for average, weight in zip(self.net.parameters(), module.parameters(), strict=True):
+            average.data.lerp_(weight.data, 0.1)
 
 
 class HiddenScheduler(Net):
@@ -170,6 +195,12 @@ class ShardsByHand(Net):
         return DataLoader(Subset(points(), range(self.global_rank, 64, self.trainer.world_size)), 4, shuffle=True)
 
 
+class SplitsByRank(Net):
+    def train_dataloader(self):
+        part, _ = random_split(points(), [48, 16], torch.Generator().manual_seed(self.global_rank))
+        return DataLoader(part, 4, shuffle=True)
+
+
 def stream(workers=0, **options):
     return lambda: DataLoader(Stream(**options), 4, num_workers=workers)
 
@@ -186,6 +217,8 @@ def fault(module, failed, *words, data=loader, quick=False, **options):
 FAULTS = [
     fault(Counts, ["resume"], "step 7", "net.0.weight", "plain attribute", "Counts.calls", "on_save_check", quick=True),
     fault(TransientBuffer, ["resume"], "step 7", "persistent=False", "TransientBuffer.scale"),
+    fault(SavesRankZerosMean, ["resume"], "step 7", "its own SavesRankZerosMean.mean, but", "only rank 0's"),
+    fault(Net, ["resume"], "step 7, Average.net.0.weight", "moving average", callbacks=[Average()]),
     fault(HiddenScheduler, ["resume"], "lr of SGD", "scheduler that Lightning does not know of"),
     fault(Reinitialises, ["resume"], "start of step 7, net.2.bias", "on_train_start"),
     fault(ClipsStaleGradients, ["resume"], "critic.0.weight", "earlier step has left", "generator.0", data=ring),
@@ -216,14 +249,20 @@ FAULTS = [
     fault(Net, ["data"], "gives some indices more than once", data=lambda: loader(sampler=[*range(32)] * 2)),
     fault(Net, ["data"], "16 of 64 samples reach no rank", "'stop'", data=stream(extra=16), uneven_data="stop"),
     fault(ShardsByHand, ["data"], "32 of 64 samples reach no rank", "sharded twice", data=lambda: None),
+    fault(SplitsByRank, ["data"], "goes to ranks 0 and 1", "shuffles or splits alike", data=lambda: None),
     fault(ReadsBatchIndex, ["world_size"], "step 1", "net.0.weight", "reads batch_idx", **INVARIANT),
-    fault(SavesItsCount, ["world_size"], "step 1", "SavesItsCount.calls", "micro_batch_index", **INVARIANT),
+    fault(SavesItsCount, ["world_size"], "step 1", "rank's own SavesItsCount.calls", "micro_batch_index", **INVARIANT),
     fault(Spectral, ["world_size"], "buffers that change in training_step", **INVARIANT),
 ]
 
 
 @pytest.mark.parametrize(("module", "data", "options", "failed", "words"), FAULTS)
-def test_fault_is_found_and_explained(module, data, options, failed, words):
+def test_fault_is_found_and_explained(module, data, options, failed, words, monkeypatch):
+    # Only runs that the fault cannot reach are spared. The healthy modules go through all of them.
+    if failed == ["data"]:
+        leave_out(monkeypatch, "gradients", "resume")
+    elif data in (loader, ring):
+        leave_out(monkeypatch, "data", *["resume"] * (failed == ["gradients"]))
     report = verify(lambda: (module(), data()), **options)
     print(report)
     assert report.failed == failed and not report.ok

@@ -89,6 +89,9 @@ class WrittenForRanks(SavesItsCount):
     def on_after_backward(self):
         nn.utils.clip_grad_norm_(self.parameters(), 0.1)
 
+    def on_train_batch_end(self, *_):
+        self.previous = self.net[0].weight.detach().clone()  # not saved, but no average either
+
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), lr=0.01 * self.trainer.world_size)
 
