@@ -1,5 +1,6 @@
 import math
 
+import omegaconf  # noqa: F401  a checkpoint imports it, in each rank that does not find it here
 import pytest
 
 from lightning_coll.verify import recording, samples

@@ -3,17 +3,19 @@
 import os
 from importlib.resources import files
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 
 from tests.cli.commands import alone
 
+TINY_GPT = "model.width=16 model.layers=1 model.context=16 data.path=text.txt"
 SMALL = {
-    "gpt": ["model.width=16", "model.layers=1", "data.batch_size=128", "strategy=invariant"],
-    "gpt_lean": ["model.width=16", "model.layers=1"],
-    "digits": ["data.batch_size=64"],
-    "gan": ["data.batch_size=512"],
-    "finetune": ["model.name=tiny", "data.tokenizer=distilbert/distilgpt2", "data.batch_size=16", "data.context=8"],
+    "gpt": f"{TINY_GPT} data.batch_size=8 data.val_windows=16 strategy=invariant",
+    "gpt_lean": f"{TINY_GPT} data.shard_bytes=1024 data.val_bytes=1024",
+    "digits": "model.channels=4 data.batch_size=64",
+    "gan": "model.width=8 data.batch_size=512",
+    "finetune": "model.name=tiny data.tokenizer=distilbert/distilgpt2 data.path=text.txt data.context=4",
 }
 
 
@@ -35,8 +37,9 @@ def save_tiny_gpt2():
 def test_recipe_passes(recipe):
     if recipe == "finetune":
         save_tiny_gpt2()
+    Path("text.txt").write_text(topics["specialnames"][: 600 if recipe == "finetune" else 8000], encoding="utf-8")
     before = os.listdir()
-    outcome = command(f"recipe={recipe}", *SMALL[recipe])
+    outcome = command(f"recipe={recipe}", *SMALL[recipe].split())
     print(outcome.output)
     assert outcome.code == 0 and os.listdir() == before
     assert outcome.output.count(" passed ") >= (5 if recipe == "gpt" else 3 if recipe == "gpt_lean" else 4)
