@@ -1,6 +1,7 @@
 """The checks that ask for equal bits: ``"replicas"``, ``"resume"`` and ``"world_size"``."""
 
 from collections.abc import Callable, Collection, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from lightning_coll.verify.gradients import lossy_mode
@@ -173,10 +174,12 @@ def check_resume(unbroken: list[Recording], resume: Callable[[], list[Recording]
     rank, last = (found[0], found[1].key) if found else (0, next(reversed(notes.seen)))
     one, other = unbroken[rank], resumed[rank]
     # What one rank has lost shows in the gradient of all.
-    lost = next(filter(None, map(_lost, unbroken, resumed)), [])
+    by_name: dict[str, Difference] = {}
+    for each in chain.from_iterable(map(_lost, unbroken, resumed)):
+        by_name.setdefault(each.name, each)
+    lost = list(by_name.values())
     averages = _lost_averages(notes, resumed[0], lost)
-    names = {each.name for each in lost}
-    lost = [each for each in lost if each.name.rpartition(".")[0] not in names]  # a list, and not also its items
+    lost = [each for each in lost if each.name.rpartition(".")[0] not in by_name]  # a list, and not also its items
     lost_text = _with_values(lost, "{} ({} unbroken, {} resumed)")
     if found is None and made == expected:
         if averages:

@@ -65,7 +65,8 @@ class Attributes:
             path: _summary(slot.value) for path, slot in slots if not (slot.is_weight and id(slot.owner) in layers)
         }
         named = {path.replace("global/", "the variable ").replace("/", "."): text for path, text in found.items()}
-        return {name: text for name, text in named.items() if text is not None}
+        # Lightning makes an empty `_hparams` at the first look. Its items have names of their own.
+        return {name: text for name, text in named.items() if text is not None and not name.endswith("._hparams")}
 
     def generators(self) -> dict[str, Any]:
         return {path: slot.value for path, slot in self._slots().items() if is_private_generator(slot.value)}

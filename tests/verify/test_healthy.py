@@ -196,4 +196,5 @@ def test_passes(build, options, skipped, words, tmp_path, monkeypatch):
     print(report)
     assert (report.ok, report.failed, report.skipped) == (True, [], skipped)
     assert [word for word in words if word not in str(report)] == []
+    assert "_hparams" not in str(report)
     assert list(tmp_path.iterdir()) == []
