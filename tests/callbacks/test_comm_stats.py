@@ -314,7 +314,7 @@ def test_another_strategy_is_refused():
 
 def test_default_callbacks_are_one_of_each_and_change_no_bit():
     assert sorted(type(each).__name__ for each in default_callbacks()) == sorted(
-        set(callbacks.__all__) - {"default_callbacks"}
+        set(callbacks.__all__) - {"default_callbacks", "ShardedEMA"}  # an average changes the final weights
     )
 
     def run():
