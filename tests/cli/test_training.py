@@ -84,7 +84,7 @@ def test_torchrun_recovers_from_a_killed_rank_unaided(project):
     command = [*torchrun, *meeting, "-m", "lightning_coll", *arguments, "hydra.run.dir=run", "model.die_at=7"]
     result = run_command(command, timeout=300)
     assert result.returncode == 0, result.stdout
-    assert Path("died").exists() and seen("run", 0)["first_step"] in (4, 6)
+    assert Path("died").exists() and seen("run", 0)["first_step"] == 7  # the survivor has saved it
     assert final_digest(result.stdout) == final_digest(succeeded(*launched(2, *arguments)))
 
 
