@@ -36,7 +36,7 @@ GPT = Transformer(layers=24, width=2048, vocabulary=32000, length=2048)
 SMALL = Transformer(layers=2, width=256, vocabulary=512, length=32)
 PHASES = ("step", "validation", "save")
 VALIDATION_BATCHES = 2
-_WARM_UP_STEPS = 3  # ddp lays out its buckets anew in the second
+_WARM_UP_STEPS = 4  # ddp lays out its buckets anew in the second, and the rescue compares the ranks in the fourth
 _TIMEOUT_S = 1200
 _MEMORY_BYTES = 3 * 2**30
 

@@ -185,7 +185,8 @@ def test_a_wrong_length_costs_no_validation_and_outruns_no_schedule():
         check_resumes("run", lambda: Validated(lambda: DataLoader(Overstated(3))), hooks, pick=slice(2))
         return results
 
-    assert run_ranks(run, 2) == [[(4, 2, 2, 2), *[(6, 2, 2, 2)] * 3]] * 2
+    # In the third case, a stand-in finishes each epoch's open accumulation window.
+    assert run_ranks(run, 2) == [[(batches, 2, 2, 2) for batches in (4, 6, 8, 6)]] * 2
 
 
 class Twice(DataLoader):

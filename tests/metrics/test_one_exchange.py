@@ -49,11 +49,12 @@ def steady(mode):
         module.log("x", 1.0, sync_dist=True, on_step=False, on_epoch=True)
 
     plain, clipped, windows = run(), run(gradient_clip_val=0.1), run(accumulate_grad_batches=2)
-    for messages, values in (plain, clipped, windows):
-        assert messages[2:] == [1] * 5
+    # Batches 4 to 8. In steps 4 and 8, as in each power of two, the rescue checkpoint compares the ranks twice.
+    assert plain[0][2:] == clipped[0][2:] == [3, 1, 1, 1, 3] and windows[0][2:] == [1, 1, 1, 3, 1]
+    for _, values in (plain, clipped, windows):
         assert values == [{"x": 10 * index + 1} for index in range(8)]
     Watcher.on_train_batch_end = lambda self, trainer, *_: self.messages.append(trainer.strategy.context.control.frames)
-    assert run(log_total, accumulate_grad_batches=2)[0][2:] == [1, 0, 1, 0, 1]
+    assert run(log_total, accumulate_grad_batches=2)[0][2:] == [1, 0, 1, 2, 1]
 
 
 @pytest.mark.parametrize("mode", ["all_reduce", pytest.param("reduce_scatter", marks=pytest.mark.slow)])
