@@ -119,8 +119,8 @@ class Trigger:
             self._due_call, self._calls = int(fault.fraction * self._calls), 0
 
     def end_training(self) -> None:
+        sys.setprofile(None)  # first, since it is itself a call that the profiler sees
         self._fault, self.is_training = None, False
-        sys.setprofile(None)
 
     def _await_first_weight(self, _: FrameType, event: str, function: Any) -> None:
         if event == "c_return" and function.__name__ == "addcdiv_":  # AdamW has changed one tensor, and no other
