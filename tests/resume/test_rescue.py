@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from lightning_coll.callbacks import ShardedEMA
+from lightning_coll.strategy.resume import safe_points
 from tests.data.kit import assert_same, logged, with_text, world
 from tests.harness import run_ranks
 from tests.resume.faults import Bug, Counting, Fault, Stateful, saved_step, train
@@ -61,6 +62,27 @@ def other_settings():
 @pytest.mark.slow
 def test_swapped_weights_open_windows_and_short_epochs():
     run_ranks(other_settings, 1)
+
+
+class OutOfMemory(pl.Callback):
+    """After the first epoch's end hooks, the next sums over the weights fail."""
+
+    def on_train_epoch_end(self, *_):
+        def fail(_):
+            safe_points.word_sums = word_sums
+            raise Bug
+
+        word_sums, safe_points.word_sums = safe_points.word_sums, fail
+
+
+def test_a_failure_while_the_way_back_is_renewed_keeps_the_old_one():
+    def run():
+        with pytest.raises(Bug):
+            train(OutOfMemory())
+        assert saved_step() == 3
+        assert_same(train(resume=True), train(folder="unbroken"), "resumed")
+
+    run_ranks(run, 1)
 
 
 class TornUpdate(Stateful):

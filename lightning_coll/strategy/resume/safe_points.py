@@ -259,8 +259,9 @@ class SafePoints:
         self._freeze(replace(at, unfinished=False) if is_whole else at)
         hooks()
         if is_whole:  # else a resumed run goes on with this epoch, and calls them at its real end
+            point = self._frozen(self._position.at)  # if this fails, the point before the hooks still holds
             self.point, self._passed = None, self._passed + 1
-            self._set(self._frozen(self._position.at))
+            self._set(point)
 
     def _freeze(self, at: Position) -> None:
         """Before code that may swap the weights unseen, or take the loops elsewhere."""
