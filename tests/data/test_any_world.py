@@ -83,7 +83,8 @@ def test_the_trainers_counts_logged_values_and_metrics_are_those_of_one_rank():
             with logged() as lines:
                 trainer = fit(model, strategy=INVARIANT, **options)
             assert (trainer.global_step, model.estimate, model.validated) == (steps, steps, validated), options
-            results.append((model.indices, trainer.callback_metrics["sum"].item(), model.samples.sum_value.item()))
+            (own,) = (getattr(model.samples, name) for name in model.samples._defaults)  # its name differs by release
+            results.append((model.indices, trainer.callback_metrics["sum"].item(), own.item()))
         return results, with_text(lines, "idle")
 
     ((alone, no_lines),), ranks = run_ranks(run, 1), run_ranks(run, 3)

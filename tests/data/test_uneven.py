@@ -71,6 +71,8 @@ def number_of(batch):
 class Net(pl.LightningModule):
     """``trace`` has the step and number of each batch that counts, and ``stand_ins`` the others' numbers."""
 
+    decay = 0.5
+
     def __init__(self):
         super().__init__()
         self.weight = nn.Parameter(torch.linspace(-1, 1, 3, dtype=torch.float64))
@@ -97,7 +99,7 @@ class Net(pl.LightningModule):
 
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.5, weight_decay=0.1)
-        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, self.decay)]
 
 
 class Manual(Net):
@@ -424,7 +426,9 @@ def test_an_endless_stream_feeds_a_finite_one_until_max_steps_with_a_warning():
     assert ranks[0]["validated"] == [2] * 3 + [4] * 3 and len(ranks[0]["said"]) == 1
 
 
-def test_a_stand_in_that_a_hook_skips_leaves_the_next_batch_its_weight():
+def test_a_stand_in_that_a_hook_skips_leaves_the_next_batch_its_weight(monkeypatch):
+    monkeypatch.setattr(Net, "decay", 1)  # Lightning 2.5 steps no scheduler after a skipped batch
+
     class Leaving(Net):
         def on_train_batch_start(self, batch, batch_idx):
             return -1 if batch_idx == 1 else None
