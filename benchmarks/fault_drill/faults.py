@@ -95,7 +95,7 @@ class Trigger:
             os.replace = _then(os.replace, lambda *_: self.passes("rename"))
 
     def passes(self, moment: str) -> None:
-        fault = self._fault
+        fault = None if self._progress.struck else self._fault  # a rescue undoes the step, and with it `_strike`
         if fault is None or moment != fault.moment or (moment in IN_A_STEP and self._steps < fault.steps):
             return
         if moment in ("loader", "forward", "backward", "batch end") and self._passes_left:
